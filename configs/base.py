@@ -1,0 +1,115 @@
+"""The keys that every config has. docs/configuration.md describes each.
+
+A task's config starts from `get_config()`, changes what it needs and adds keys of its own.
+"""
+
+from ml_collections import ConfigDict
+from ml_collections.config_dict import placeholder
+
+
+def get_config() -> ConfigDict:
+    config = ConfigDict()
+    config.task = placeholder(object)  # A shipped task's name, or a function of the config.
+    config.seed = 0
+    config.device = "auto"
+    config.precision = "fp32"
+    config.compile = "auto"
+    config.deterministic = False
+    config.init_from = ""
+    config.init_exclude = ()
+
+    config.data = data = ConfigDict()
+    data.root = ""
+    data.format = "auto"
+    data.train = ""
+    data.val = ""  # One file, several with commas, or "none".
+    data.test = ""
+    data.val_fraction = 0.1  # Carved from train when there is no validation split.
+    data.batch_size = 32  # Examples in one update, over all processes and micro-batches.
+    data.eval_batch_size = placeholder(int)
+    data.num_workers = 0
+    data.cache_dir = ""  # Empty: purestep/ in the user's cache folder.
+    data.cache_gb = 20.0
+
+    config.model = ConfigDict()
+    config.model.dropout = 0.0
+
+    config.train = train = ConfigDict()
+    train.steps = placeholder(int)  # Wins over epochs.
+    train.epochs = 1.0
+    train.epoch_steps = placeholder(int)
+    train.epoch_examples = placeholder(int)
+    train.accum_steps = 1
+    train.log_every = 50
+    train.eval_every = 0  # Steps.
+    train.eval_every_epochs = 1.0
+
+    config.optim = optim = ConfigDict()
+    optim.name = "adamw"
+    optim.lr = 1e-3
+    optim.lr_batch_size = placeholder(int)  # If set, the rate is lr * batch_size / lr_batch_size.
+    optim.momentum = 0.9
+    optim.betas = (0.9, 0.999)
+    optim.eps = 1e-8
+    optim.weight_decay = 0.0
+    optim.no_decay = ()
+    optim.decay_vectors = True
+    optim.groups = ()  # Of (pattern, lr scale, decay scale).
+    optim.clip_norm = 0.0
+    optim.ema_decay = 0.0
+    optim.freeze = ()
+    optim.schedule = "constant"
+    optim.horizon = placeholder(int)  # Steps. By default, the run's length at its first start.
+    optim.warmup_steps = 0
+    optim.warmup_start = 0.0  # This and the floor are shares of the rate.
+    optim.floor = 0.0
+    optim.gamma = 0.1
+    optim.step_epochs = 1.0
+    optim.milestones = (0.67, 0.89)  # Below 1, shares of the horizon; otherwise steps.
+    optim.decay_drop = 0.0  # Weight decay falls by gamma at this share of each milestone.
+    optim.plateau_patience = 2
+    optim.plateau_threshold = 1e-4
+
+    config.guard = guard = ConfigDict()
+    guard.nonfinite = True
+    guard.max_loss = placeholder(float)
+    guard.max_loss_after = 0
+    guard.max_empty_share = placeholder(float)
+    guard.max_bad_steps = 20
+    guard.detect_anomaly = False
+
+    config.monitor = monitor = ConfigDict()
+    monitor.metric = "loss"  # Or "none".
+    monitor.mode = "min"
+    monitor.patience = 0  # Evaluations without improvement; 0 never stops early.
+    monitor.split = ""  # By default, the first validation split.
+    monitor.weights = "auto"  # "raw" or "ema"; "auto" is the average when there is one.
+    monitor.both_weights = False
+
+    config.checkpoint = checkpoint = ConfigDict()
+    checkpoint.every = 0  # Steps.
+    checkpoint.every_epochs = 0.0
+    checkpoint.every_minutes = 10.0
+    checkpoint.keep = 2  # 0 keeps all. The best is always kept.
+    checkpoint.resume_from = ""
+
+    config.log = log = ConfigDict()
+    log.tensorboard = True
+    log.progress = True
+    log.verbosity = "info"
+    log.pictures = 4
+    log.wandb_project = ""
+    log.profile_steps = 0
+
+    config.parallel = parallel = ConfigDict()
+    parallel.sync_batchnorm = False
+    parallel.shard_optimizer = False
+    parallel.timeout_seconds = 600.0
+
+    config.predict = ConfigDict()
+    config.predict.pictures = 100
+
+    config.tune = ConfigDict()
+    config.tune.trials = 20
+    config.tune.engine = "optuna"
+    return config

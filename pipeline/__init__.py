@@ -1,0 +1,41 @@
+"""purestep: pure, compiled training steps for PyTorch. Every name here loads on first use."""
+
+import importlib
+from typing import Any
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "pipeline.core.errors": ("InputError", "RunError"),
+    "pipeline.core.task": ("Loss", "Recurrence", "Request", "Scores", "Table", "Task"),
+    "pipeline.core.state": ("TrainState", "init_state"),
+    "pipeline.core.guards": ("Guards",),
+    "pipeline.core.batches": ("MicroBatches",),
+    "pipeline.core.gradients": ("compute_grads",),
+    "pipeline.core.update": ("apply_grads",),
+    "pipeline.core.steps": ("apply_model", "eval_step", "train_step"),
+    "pipeline.core.jit": ("jit",),
+    "pipeline.core.parallel": ("DataParallel",),
+    "pipeline.core.sharding": ("gather_state", "shard_state"),
+    "pipeline.run.launch": ("init_distributed",),
+    "pipeline.run.storage": ("restore", "save"),
+    "pipeline.run.training": ("train",),
+}
+_MODULES = {"optim": "pipeline.core.optim", "schedules": "pipeline.core.schedules"}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted([*_HOMES, *_MODULES])
+
+
+def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        value = importlib.import_module(_MODULES[name])
+    elif name in _HOMES:
+        value = getattr(importlib.import_module(_HOMES[name]), name)
+    else:
+        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,136 @@
+"""A task: a model and a record of plain functions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+Batch = Any
+"""Any tree of tensors."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What `loss_fn` returns when a scalar or a dict of terms is not enough.
+
+    A term or metric that `Task.count_fn` counts is a sum; any other is a mean over the examples.
+    """
+
+    terms: Tensor | Mapping[str, Tensor]
+    """Scalars that add up to the loss."""
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)
+    """Scalars that are only logged."""
+    carry: Any = None
+    """The recurrent state after this window."""
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """Truncated back-propagation. With it, the loss is `loss_fn(model, batch, carry) -> Loss`."""
+
+    init_fn: Callable[[int], Any]
+    """Number of rows -> the carry at a sequence's start, a tree of [rows, ...] tensors."""
+    starts_fn: Callable[[Batch], Tensor]
+    """Batch -> bool [rows] or []: True where this window begins a sequence."""
+    windows: int = 1
+    """Steps that the loop takes on each collated batch of sequences."""
+    window_fn: Callable[[Batch, int], Batch] | None = None
+    """(batch of sequences, window index) -> the batch for that step."""
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str | int | float]]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The result of one split. A metric that the split leaves undefined is NaN, never absent."""
+
+    metrics: Mapping[str, float]
+    tables: Sequence[Table] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a task is built for. A builder gets it if it takes a second argument."""
+
+    mode: Literal["train", "check", "eval", "predict", "export"] = "train"
+    assets: Mapping[str, Any] | None = None
+    """`Task.assets` of the run being opened. When given, the training data must not be needed."""
+    data: Path | None = None
+    """`--data`. Eval reads it in place of `data.root`; predict offers it as the split "predict"."""
+    split: str = ""
+    """In eval: "val", "test", or "all" for a split of that name that holds every labelled example."""
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """A model and a loss. Everything else is optional.
+
+    Functions that take `model` get it with the state's weights in place, and may call any method.
+    Name patterns are shell globs over dotted names; a module's name covers all that is under it.
+    """
+
+    model: nn.Module
+    loss_fn: Callable[..., Tensor | Mapping[str, Tensor] | Loss]
+    """(model, batch) -> a mean over examples, a dict of terms, or a `Loss`."""
+
+    # Used by the steps.
+    count_fn: Callable[[Batch], Mapping[str, Tensor]] | None = None
+    """Batch -> the count that divides each summed term. "examples" replaces the leading axis's size."""
+    eval_fn: Callable[[Any, Batch], Any] | None = None
+    """(model, batch) -> what `eval_step` returns. By default, the loss and its terms."""
+    empty_fn: Callable[[Batch], Tensor] | None = None
+    """Batch -> bool [examples]: True for an example with no target."""
+    recurrence: Recurrence | None = None
+    freeze: Sequence[str] = ()
+    """Patterns of parts that never train and stay in eval mode."""
+
+    # Used by the loop to load data.
+    splits: Mapping[str, Any] = field(default_factory=dict)
+    """Data sets named "train", "val" (or several "val/NAME") and "test". An example may draw from the
+    global generators of torch, NumPy and `random`: the loop seeds them for each visit."""
+    collate_fn: Callable[[list[Any]], Batch] | None = None
+    """Examples -> a batch, in a worker process. By default, torch's."""
+    sizes: Sequence[int] | None = None
+    """A size for each training example; batches then hold examples of similar size."""
+    prepare_fn: Callable[[Any], None] | None = None
+    """(model), once, with the run's weights on its device, before any example is loaded."""
+    encode_fn: Callable[[Any, Batch], Batch] | None = None
+    """(model, collated batch on the CPU) -> the step's batch. It runs in the training process, in eval
+    mode, without gradients and outside the compiled step: the place for a frozen, cached stage."""
+    align_fn: Callable[[Sequence[Batch]], Sequence[Batch]] | None = None
+    """Pads one update's micro-batches to the same shapes, so that accumulation needs few graphs."""
+
+    # Used by the loop to score and show.
+    score_fn: Callable[[Batch, Any], Mapping[str, Any]] | None = None
+    """(batch, outputs of `eval_step`) -> totals. Over batches, numbers and arrays add and lists join."""
+    summarize_fn: Callable[[Mapping[str, Any]], Scores | Mapping[str, float]] | None = None
+    """Totals (tensors as NumPy arrays) -> metrics. By default, each total's sum per example."""
+    baselines: Mapping[str, Callable[[Any, Batch], Any]] = field(default_factory=dict)
+    """Stand-ins for `eval_fn`, scored at the end and shown beside the model."""
+    headline: Sequence[str] = ()
+    """The metrics that a one-line report shows."""
+    predict_fn: Callable[[list[Any], Any], Sequence[Mapping[str, Any]]] | None = None
+    """(examples, outputs of `eval_step`) -> one JSON record for each example; its "id" names its picture."""
+    draw_fn: Callable[[Any, Mapping[str, Any] | None], Any] | None = None
+    """(example, its record, or None for its labels) -> a PIL image."""
+
+    # Kept with the run.
+    assets: Mapping[str, Any] = field(default_factory=dict)
+    """JSON of all that was derived from the training data and is not a weight, such as vocabularies."""
+    data_id: str = ""
+    """A digest of the annotations' content, not their path. By default, of a sample of the examples."""
+    notes: Sequence[str] = ()
+    """Lines for the user: what was read, and what was dropped, cut or guessed."""
+    pretrained: Sequence[str] = ()
+    """Patterns of weights that the builder loads by name. Frozen ones are checked, not stored."""
+    label_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    """Weight name -> axis -> the key in `assets` of the label names along that axis, for `init_from`."""
+    statistics: Sequence[str] = ()
+    """Patterns of weights counted from the training data. With other labels, `init_from` keeps the new."""

@@ -1,0 +1,1 @@
+"""Sampling order, padding, the frozen-feature cache and tolerant file reading."""
