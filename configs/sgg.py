@@ -1,0 +1,112 @@
+"""Scene graph generation. docs/sgg.md describes each key.
+
+python main.py --config=configs/sgg.py                                  generated scenes, no download
+python main.py --config=configs/sgg.py:small --config.data.root=PATH    real data on a laptop's CPU
+python main.py --config=configs/sgg.py:full --config.data.root=PATH     the published head, for a GPU
+"""
+
+from ml_collections import ConfigDict
+from pipeline.configs.base import get_config as base_config
+
+from pipeline.core.errors import InputError, did_you_mean
+
+
+def get_config(preset: str = "demo") -> ConfigDict:
+    presets = {"demo": _demo, "small": _small, "full": _full}
+    if preset not in presets:
+        raise InputError(
+            f"configs/sgg.py has no preset {preset!r}. Use demo, small or "
+            f"full.{did_you_mean(preset, presets)}"
+        )
+    return presets[preset]()
+
+
+def _full() -> ConfigDict:
+    config = base_config()
+    config.task = "sgg"
+
+    data = config.data
+    data.images = "auto"  # A folder, or "none" to train on geometry and labels alone.
+    data.demo_images = 0  # Generated when there is no root.
+    data.max_boxes = 200
+    data.pairs_per_image = 256
+    data.positive_fraction = 0.25
+    data.buckets = 3  # Batch shapes, each of which is compiled once.
+    data.zero_shot = ""  # A fixed list of triplets. By default, those that training lacks.
+    data.batch_size = 8
+    data.eval_batch_size = 2
+    data.num_workers = 4
+    data.cache_gb = 250.0
+    # sgdet
+    data.detections = ""  # COCO results files, with commas between. They win over model.detector.
+    data.class_map = ""  # "person:human,tv:screen" renames a detector's classes.
+    data.max_detections = 80
+    data.min_score = 0.001
+    data.match_iou = 0.3
+    data.overlap_only = True
+    data.skip_undetected = False  # True leaves images with no detection out, as the reference does.
+
+    model = config.model
+    model.protocol = "predcls"  # Or "sgcls", "sgdet".
+    model.detector = ""  # A Hugging Face name, such as facebook/detr-resnet-50.
+    model.detector_size = 0  # The long side of its input; 0 is the detector's own setting.
+    model.backbone = "resnet50.a1_in1k"
+    model.backbone_weights = "pretrained"  # Or "random", or a file.
+    model.image_size = 640
+    model.levels = 3
+    model.map_channels = 256  # 0 keeps all of the backbone's.
+    model.pooler_resolution = 7
+    model.sampling_ratio = 2
+    model.roi_channels = 256
+    model.mlp_dim = 2048
+    model.appearance_dropout = 0.0
+    model.geometry_dim = 256
+    model.embed_dim = 200
+    model.word_vectors = ""  # A GloVe text file.
+    model.head = "transformer"  # Or "squat".
+    model.hidden_dim = 512
+    model.ffn_dim = 2048
+    model.heads = 8
+    model.dropout = 0.1
+    model.pre_norm = False
+    model.frequency_bias = True
+    model.logit_adjustment = 0.0
+    # The Transformer head
+    model.object_layers = 4
+    model.edge_layers = 2
+    # The SQUAT head
+    model.num_decoder = 3
+    model.rho = 0.35
+    model.beta = 0.7
+
+    config.train.epochs = 20.0
+    config.optim.update(name="sgd", lr=0.01, lr_batch_size=1, momentum=0.9, clip_norm=5.0)
+    config.optim.update(weight_decay=1e-4, no_decay=("*bias*",))
+    config.optim.update(schedule="plateau", warmup_steps=500, warmup_start=0.1, gamma=0.1, plateau_patience=2)
+    config.monitor.update(metric="F1", mode="max")
+    config.predict.top_k = 100
+    return config
+
+
+def _small() -> ConfigDict:
+    config = _full()
+    config.data.update(batch_size=16, eval_batch_size=16, num_workers=0, cache_gb=20.0)
+    config.data.update(pairs_per_image=128, positive_fraction=0.5, max_detections=30, overlap_only=False)
+    config.model.update(backbone="resnet18.a1_in1k", image_size=480, map_channels=32, detector_size=640)
+    config.model.update(pooler_resolution=3, roi_channels=16, appearance_dropout=0.3)
+    config.model.update(mlp_dim=128, geometry_dim=64, embed_dim=32, hidden_dim=64, ffn_dim=128, heads=4)
+    config.model.update(object_layers=2, edge_layers=1, num_decoder=2)
+    config.train.epochs = 12.0
+    config.optim.update(name="adamw", lr=3e-3, lr_batch_size=None, weight_decay=0.05, clip_norm=1.0)
+    config.optim.update(schedule="cosine", warmup_steps=50, warmup_start=0.0)
+    return config
+
+
+def _demo() -> ConfigDict:
+    config = _small()
+    config.data.demo_images = 500
+    config.model.update(backbone="test_resnet", backbone_weights="random", image_size=128, levels=5)
+    config.model.update(map_channels=8, appearance_dropout=0.0, dropout=0.0, object_layers=1)
+    config.train.update(epochs=10.0, eval_every_epochs=2.0, log_every=20)
+    config.optim.warmup_steps = 20
+    return config

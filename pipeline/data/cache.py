@@ -1,0 +1,157 @@
+"""A disk cache for the outputs of frozen networks, shared by processes, runs and trials."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import time
+import uuid
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from pipeline.core.errors import InputError
+from pipeline.data.files import read_bytes
+
+logger = logging.getLogger(__name__)
+
+_CHECKSUM = "crc32"
+_ABANDONED_AFTER_SECONDS = 3600
+_RESCAN_SHARE = 0.02  # Of the budget: about how far each concurrent writer may overshoot it.
+
+
+def cache_folder(configured: str = "") -> Path:
+    """`data.cache_dir`, else $PURESTEP_CACHE, else purestep/ in the user's cache folder."""
+    chosen = configured or os.environ.get("PURESTEP_CACHE")
+    folder = Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("purestep")
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"config.data.cache_dir: {folder} is not a folder.")
+    return folder
+
+
+def file_key(path: Path, max_bytes: int = 2**32) -> str:
+    """A digest of the file's content."""
+    return hashlib.sha256(read_bytes(path, max_bytes)).hexdigest()[:32]
+
+
+def stage_key(module: nn.Module, **settings: Any) -> str:
+    """A digest of all that decides a frozen stage's bits but its input: weights, device type, settings."""
+    weights = module.state_dict()
+    devices = sorted({tensor.device.type for tensor in weights.values()})
+    digest = hashlib.sha256(json.dumps([settings, devices, torch.__version__], sort_keys=True).encode())
+    for name, tensor in weights.items():
+        digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        digest.update(_bytes_of(tensor))
+    return digest.hexdigest()[:32]
+
+
+class FeatureCache:
+    """Named tensors by key: one memory-mapped safetensors file an entry, under `folder`/features/`stage`.
+
+    An entry appears by an atomic rename and carries a checksum, so writers may race or be killed, and a
+    damaged entry is computed again. All stages share the budget; past it, nothing more is stored.
+    """
+
+    def __init__(self, folder: Path, stage: str, budget_gb: float) -> None:
+        if not budget_gb >= 0:
+            raise InputError(f"config.data.cache_gb={budget_gb} should be 0 (no cache) or more.")
+        self._root = folder / "features"
+        self._stage = stage
+        self._budget = budget_gb * 1e9
+        self._storing = budget_gb > 0
+        self._used_at_scan: int | None = None
+        self._written_since_scan = 0
+
+    def __contains__(self, key: str) -> bool:
+        return self._budget > 0 and os.access(self._path(key), os.R_OK)
+
+    def fetch(self, key: str, compute_fn: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        """The entry's tensors on the CPU, computed and stored if need be. Both ways give the same bits."""
+        tensors = self._load(key) if key in self else None
+        if tensors is None:
+            tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in compute_fn().items()}
+            self._store(key, tensors)
+        return tensors
+
+    def _path(self, key: str) -> Path:
+        return self._root / self._stage / key[:2] / f"{key}.safetensors"
+
+    def _load(self, key: str) -> dict[str, Tensor] | None:
+        path = self._path(key)
+        with (
+            contextlib.suppress(OSError, RuntimeError, ValueError, safetensors.SafetensorError),
+            safetensors.safe_open(path, "pt") as file,
+        ):
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if (file.metadata() or {}).get(_CHECKSUM) == _checksum(tensors):
+                return tensors
+        logger.warning("The cache entry %s is damaged; computing it again.", path)
+        with contextlib.suppress(OSError):
+            path.unlink()
+        return None
+
+    def _store(self, key: str, tensors: dict[str, Tensor]) -> None:
+        if not self._storing:
+            return
+        content = safetensors.torch.save(tensors, {_CHECKSUM: _checksum(tensors)})
+        if self._used() + len(content) > self._budget:
+            self._stop_storing(f"has reached config.data.cache_gb={self._budget / 1e9:g}")
+            return
+        path = self._path(key)
+        partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(content)
+            partial.replace(path)
+            self._written_since_scan += len(content)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+            self._stop_storing(f"cannot be written ({error.strerror})")
+
+    def _stop_storing(self, reason: str) -> None:
+        self._storing = False
+        logger.warning(
+            "The feature cache %s %s, so what it lacks is computed again at each visit. "
+            "It is safe to delete, and config.data.cache_dir moves it.",
+            self._root,
+            reason,
+        )
+
+    def _used(self) -> int:
+        if self._used_at_scan is None or self._written_since_scan > _RESCAN_SHARE * self._budget:
+            self._used_at_scan, self._written_since_scan = self._scan(), 0
+        return self._used_at_scan + self._written_since_scan
+
+    def _scan(self) -> int:
+        """The bytes in use. Files that a killed writer left long ago are removed on the way."""
+        used = 0
+        for path in self._root.glob("*/*/*"):
+            with contextlib.suppress(OSError):  # Another writer may rename it meanwhile.
+                status = path.stat()
+                if path.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
+                    path.unlink()
+                else:
+                    used += status.st_size
+        return used
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    flat = tensor.detach().cpu().contiguous().reshape(-1)
+    return flat.view(torch.uint8).numpy().data if flat.numel() else memoryview(b"")
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    crc = 0
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), crc)
+        crc = zlib.crc32(_bytes_of(tensor), crc)
+    return str(crc)

@@ -1,0 +1,125 @@
+"""Which files hold which split, and a validation split for data that has none."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pipeline.core.errors import InputError, did_you_mean
+from pipeline.data.files import children, find_path
+
+T = TypeVar("T")
+
+_WORDS = {
+    "train": {"train", "training"},
+    "val": {"val", "valid", "validation", "dev"},
+    "test": {"test", "testing"},
+}
+
+
+def split_of(name: str) -> str | None:
+    """The split that a file or folder name such as "instances_val2017" stands for, if exactly one."""
+    words = set(re.findall("[a-z]+", name.lower()))
+    splits = [split for split, spellings in _WORDS.items() if words & spellings]
+    return splits[0] if len(splits) == 1 else None
+
+
+def named_files(root: Path, data: Any) -> dict[str, Path]:
+    """Split -> the file or folder that `data.train`, `data.val` or `data.test` names under `root`.
+
+    Several validation files, separated by commas, become the splits "val/NAME".
+    """
+    found = {}
+    for split in _WORDS:
+        value = data[split].strip()
+        if not value or value.lower() == "none":
+            continue
+        names = [name.strip() for name in value.split(",") if name.strip()] if split == "val" else [value]
+        paths = [_under(root, name, f"config.data.{split}") for name in names]
+        if len(paths) == 1:
+            found[split] = paths[0]
+        else:
+            found.update({f"val/{label}": path for label, path in zip(_labels(paths), paths, strict=True)})
+    return found
+
+
+def split_files(root: Path, data: Any, candidates: Iterable[Path]) -> dict[str, Path]:
+    """The named files and, for each split whose key is empty, the candidate found by convention.
+
+    A candidate belongs to the split in its own name, or else in a folder between it and `root`.
+    """
+    named = named_files(root, data)
+    found: dict[str, Path] = {}
+    for path in candidates:
+        parts = path.relative_to(root).with_suffix("").parts
+        split = next(filter(None, map(split_of, reversed(parts))), None)
+        if split is None or data[split].strip() or any(map(path.is_relative_to, named.values())):
+            continue
+        if split in found:
+            raise InputError(
+                f"Both {found[split]} and {path} look like the {split} split. Name one in "
+                f"config.data.{split}."
+            )
+        found[split] = path
+    return in_order(found | named)
+
+
+def in_order(splits: Mapping[str, T]) -> dict[str, T]:
+    """Train first, then validation, then test, then any other."""
+    rank = {name: position for position, name in enumerate(_WORDS)}
+    return dict(sorted(splits.items(), key=lambda item: rank.get(item[0].split("/")[0], len(rank))))
+
+
+def is_split(name: str, kind: str) -> bool:
+    """Whether the split `name` is of that kind: "val/night" is a "val"."""
+    return name.split("/")[0] == kind
+
+
+def carve_validation(
+    items: Sequence[T], fraction: float, key_fn: Callable[[T], str], seed: int = 0
+) -> tuple[list[T], list[T]]:
+    """(train, validation), each in the given order. Items with one key (a speaker, a video) stay together.
+
+    The choice depends on the keys and `seed` alone, not on their order or on a library's generator. Leave
+    `seed` alone for runs with different seeds to be scored on the same examples.
+    """
+    if not 0 < fraction < 1:
+        raise InputError(
+            f"config.data.val_fraction={fraction} should be between 0 and 1. "
+            "To train without validation, set config.data.val=none."
+        )
+    keys = sorted({key_fn(item) for item in items}, key=lambda key: _shuffled(key, seed))
+    if len(keys) < 2:
+        raise InputError(
+            "There is too little training data to carve a validation split. Set config.data.val=none."
+        )
+    held_out = set(keys[: min(max(1, round(fraction * len(keys))), len(keys) - 1)])
+    return (
+        [item for item in items if key_fn(item) not in held_out],
+        [item for item in items if key_fn(item) in held_out],
+    )
+
+
+def _shuffled(key: str, seed: int) -> bytes:
+    return hashlib.sha256(f"{seed}:{key}".encode(errors="backslashreplace")).digest()
+
+
+def _under(root: Path, name: str, key: str) -> Path:
+    path = find_path(root, name)
+    if path is None:
+        hint = did_you_mean(name, [child.name for child in children(root)])
+        raise InputError(f"{key}={name!r}: there is no such file under {root}.{hint}")
+    return path
+
+
+def _labels(paths: Sequence[Path]) -> list[str]:
+    """The shortest names that tell the files apart."""
+    for labels in (
+        [path.stem for path in paths],
+        [path.parent.name for path in paths],
+        [f"{path.parent.name}-{path.name}" for path in paths],
+    ):
+        if len(set(labels)) == len(paths):
+            return labels
+    raise InputError("config.data.val names the same file twice.")

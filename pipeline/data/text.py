@@ -1,0 +1,58 @@
+"""Text and JSON files as people save them: with a BOM, in UTF-16, with CRLF or blank lines."""
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from pipeline.core.errors import InputError
+from pipeline.data.files import read_bytes
+
+MAX_TEXT_BYTES = 2 * 2**30
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
+    """The file's text, from UTF-8, UTF-16 or UTF-32. Line ends are left as they are."""
+    content = read_bytes(path, max_bytes)
+    try:
+        return content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
+
+
+def read_lines(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> list[tuple[int, str]]:
+    """(line number from 1, stripped text) for each line that is not blank."""
+    # Not `splitlines`, which also splits at separators that may stand inside a JSON string.
+    lines = read_text(path, max_bytes).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return [(number, line.strip()) for number, line in enumerate(lines, start=1) if line.strip()]
+
+
+def read_json(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> Any:
+    return parse_json(read_text(path, max_bytes), str(path))
+
+
+def parse_json(text: str, where: str) -> Any:
+    """Parses JSON, refusing repeated keys and nesting beyond Python's recursion limit."""
+    if not text or text.isspace():
+        raise InputError(f"{where} is empty; it should hold JSON.")
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{where}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."
+        ) from None
+    except RecursionError:
+        raise InputError(
+            f"{where}: the JSON is nested too deeply (the limit is about 1,000 levels)."
+        ) from None
+    except ValueError as error:
+        raise InputError(f"{where}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} appears twice in one object. Keep one of them.")
+    return result

@@ -1,0 +1,109 @@
+"""Examples packed into batches.
+
+The objects of all images lie end to end, and so do the pairs, so only the totals are padded:
+
+    images      bool [images]       False for padding
+    objects     Packing             where each object's row belongs
+    boxes       [objects, 4]        x1, y1, x2, y2 in pixels
+    sizes       [objects, 2]        width and height of the object's image
+    labels      [objects]           true, or the detector's
+    scores      [objects]
+    pairs       Packing
+    ends        [pairs, 2]          rows of the subject and of the object
+    predicates  [pairs]             training only; 0 for an unrelated pair
+    related     bool [pairs]        training only; in either direction
+    examples    Examples            evaluation only, and in training until the images are encoded
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.data.padding import Buckets, packed_buckets, pad_to
+from pipeline.nn.packing import pack
+from pipeline.tasks.sgg.examples import Example, Sampling, training_size
+from pipeline.tasks.sgg.features import FeatureStore
+from pipeline.tasks.sgg.scenes import Scene
+
+Batch = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A batch's examples, as one leaf that functions over trees of tensors pass by."""
+
+    items: Sequence[Example]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The shapes of training batches. Only the totals vary, along a short ladder."""
+
+    images: int
+    objects_per_image: int
+    pairs_per_image: int
+    totals: Buckets
+    """Of (objects, pairs)."""
+
+
+def plan_layout(scenes: Sequence[Scene], sampling: Sampling, batch_size: int, buckets: int) -> Layout:
+    sizes = np.array([training_size(scene, sampling) for scene in scenes])
+    most_objects, most_pairs = sizes.max(0).tolist()
+    return Layout(batch_size, most_objects, most_pairs, packed_buckets(sizes, batch_size, buckets))
+
+
+def collate(examples: list[Example], layout: Layout | None = None) -> Batch:
+    """Training examples are padded to `layout`, if there is one."""
+    training = examples[0].predicates is not None
+    object_counts = [len(example.objects.boxes) for example in examples]
+    pair_counts = [len(example.pairs) for example in examples]
+    if training and layout is not None:
+        images = max(layout.images, len(examples))
+        object_rows, pair_rows = layout.totals.fit(sum(object_counts), sum(pair_counts))
+        objects = pack(object_counts, rows=object_rows, examples=images, slots=layout.objects_per_image)
+        pairs = pack(pair_counts, rows=pair_rows, examples=images, slots=layout.pairs_per_image)
+    else:
+        objects, pairs = pack(object_counts), pack(pair_counts)
+
+    def joined(arrays: Sequence[Any], real: Tensor) -> Tensor:
+        return pad_to(torch.from_numpy(np.concatenate(arrays)), real.shape)
+
+    sizes = np.array([(example.scene.width, example.scene.height) for example in examples], np.float32)
+    first_rows = np.cumsum([0, *object_counts[:-1]])
+    batch: Batch = {
+        "images": torch.arange(len(objects.filled)) < len(examples),
+        "objects": objects,
+        "boxes": joined([example.objects.boxes for example in examples], objects.real),
+        "sizes": joined([sizes.repeat(object_counts, axis=0)], objects.real),
+        "labels": joined([example.objects.labels for example in examples], objects.real),
+        "scores": joined([example.objects.scores for example in examples], objects.real),
+        "pairs": pairs,
+        "ends": joined([e.pairs + first for e, first in zip(examples, first_rows, strict=True)], pairs.real),
+    }
+    if training:
+        batch["predicates"] = joined([example.predicates for example in examples], pairs.real)
+        batch["related"] = joined([example.related for example in examples], pairs.real)
+    if not training or examples[0].image is not None:
+        batch["examples"] = Examples(examples)
+    return batch
+
+
+def encode(features: FeatureStore, model: Any, batch: Batch) -> Batch:
+    """Adds what the frozen backbone sees.
+
+    Training gets `box_rois` [objects, channels, r, r] and `union_rois` [pairs, channels, r, r]. Evaluation,
+    with thousands of pairs an image, gets each image's feature `maps`, which the model pools in pieces.
+    """
+    maps = [features.maps(model.backbone, example.image) for example in batch["examples"].items]
+    if "predicates" not in batch:
+        return batch | {"maps": maps}
+    pooler = model.appearance.pooler
+    encoded = {key: value for key, value in batch.items() if key != "examples"}
+    encoded["box_rois"] = pad_to(torch.cat(list(pooler.box_rois(maps, batch))), batch["labels"].shape)
+    union_rois = [rois for rois, _ in pooler.union_rois(maps, batch)]
+    encoded["union_rois"] = pad_to(torch.cat(union_rois), batch["predicates"].shape)
+    return encoded

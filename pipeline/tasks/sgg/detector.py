@@ -1,0 +1,85 @@
+"""A frozen Hugging Face object detector, run once on each image."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipeline.core.errors import InputError
+from pipeline.data.cache import FeatureCache, cache_folder, file_key, stage_key
+from pipeline.data.images import read_image
+from pipeline.tasks.sgg.detections import Found
+
+logger = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 30
+
+
+class Detector:
+    def __init__(self, config: Any) -> None:
+        name, size = config.model.detector, config.model.detector_size
+        self._processor, model = _load(name)
+        self._device = _device(config.device)
+        self._model = model.eval().to(self._device)
+        self._resize = {"size": {"max_height": size, "max_width": size}} if size else {}
+        stage = stage_key(self._model, detector=name, size=size, processor=self._processor.to_json_string())
+        self._cache = FeatureCache(cache_folder(config.data.cache_dir), stage, config.data.cache_gb)
+
+    def detect_all(self, images: Sequence[Path]) -> list[list[Found]]:
+        # The processes of one run start at different images and find each other's results in the cache.
+        start = len(images) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
+        found = {}
+        reported = time.monotonic()
+        for image in [*images[start:], *images[:start]]:
+            found[image] = self.detect(image)
+            if time.monotonic() - reported > _REPORT_SECONDS:
+                logger.info("Detected objects in %d of %d images.", len(found), len(images))
+                reported = time.monotonic()
+        return [found[image] for image in images]
+
+    def detect(self, image: Path) -> list[Found]:
+        result = self._cache.fetch(file_key(image), partial(self._run, image))
+        names = [self._model.config.id2label.get(label, f"id {label}") for label in result["labels"].tolist()]
+        return list(zip(result["boxes"].tolist(), names, result["scores"].tolist(), strict=True))
+
+    @torch.no_grad()
+    def _run(self, path: Path) -> dict[str, Tensor]:
+        image = read_image(path)
+        inputs = self._processor(images=image, return_tensors="pt", **self._resize).to(self._device)
+        [result] = self._processor.post_process_object_detection(
+            self._model(**inputs), threshold=0.0, target_sizes=[(image.height, image.width)]
+        )
+        return {key: result[key] for key in ("boxes", "labels", "scores")}
+
+
+def _load(name: str) -> tuple[Any, Any]:
+    try:
+        from transformers import AutoImageProcessor, AutoModelForObjectDetection
+    except ImportError:
+        raise InputError(
+            "config.model.detector needs transformers: pip install 'purestep[detector]'"
+        ) from None
+    try:
+        # Building a model draws random numbers, which would change the head's initial weights.
+        with torch.random.fork_rng(devices=[]):
+            return (
+                AutoImageProcessor.from_pretrained(name, trust_remote_code=False),
+                AutoModelForObjectDetection.from_pretrained(name, trust_remote_code=False),
+            )
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"config.model.detector={name!r} cannot be loaded: {str(error).splitlines()[0]}\nName a "
+            "Hugging Face object detector, such as facebook/detr-resnet-50, or a folder that holds one."
+        ) from None
+
+
+def _device(configured: str) -> torch.device:
+    if configured in ("auto", "cuda") and torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu" if configured in ("auto", "cuda") else configured)

@@ -1,0 +1,128 @@
+"""What the model is shown of a scene: which boxes, and which pairs of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from pipeline.tasks.sgg.boxes import candidate_pairs, inclusive_iou
+from pipeline.tasks.sgg.features import FeatureStore, ImageInput
+from pipeline.tasks.sgg.scenes import Detections, Scene
+
+PAIRS_PER_RELATION = 4
+
+
+@dataclass(frozen=True)
+class Sampling:
+    pairs_per_image: int = 256
+    positive_fraction: float = 0.25
+    match_iou: float = 0.3
+    overlap_only: bool = False
+    """Whether, among detections, only boxes that overlap can be related."""
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    scene: Scene
+    split: str
+    objects: Detections
+    pairs: np.ndarray
+    """[pairs, 2]: subject and object, as indices into the objects."""
+    predicates: np.ndarray | None = None
+    """[pairs]: the targets, 0 for an unrelated pair. Only in training, like `related`."""
+    related: np.ndarray | None = None
+    """bool [pairs]: whether the two are related in either direction."""
+    image: ImageInput | None = None
+
+
+class SceneDataset(Dataset[Example]):
+    """Pairs are sampled in the split "train", from NumPy's global generator; other splits give them all."""
+
+    def __init__(
+        self, scenes: Sequence[Scene], split: str, sampling: Sampling, features: FeatureStore | None = None
+    ) -> None:
+        self.scenes, self.split, self.sampling, self.features = scenes, split, sampling, features
+
+    def __len__(self) -> int:
+        return len(self.scenes)
+
+    def __getitem__(self, index: int) -> Example:
+        scene = self.scenes[index]
+        if self.split == "train":
+            example = training_example(scene, self.sampling)
+        else:
+            objects = scene.detections or true_objects(scene)
+            example = Example(
+                scene, self.split, objects, np.argwhere(_candidates(scene, objects, self.sampling))
+            )
+        if self.features is not None and scene.image is not None:
+            example = replace(example, image=self.features.request(scene.image))
+        return example
+
+
+def true_objects(scene: Scene) -> Detections:
+    return Detections(scene.boxes, scene.labels, np.ones(len(scene.labels), np.float32))
+
+
+def training_objects(scene: Scene) -> Detections:
+    """The true boxes, followed by the detections if there are any."""
+    truth = true_objects(scene)
+    if scene.detections is None:
+        return truth
+    return Detections(*map(np.concatenate, zip(truth, scene.detections, strict=True)))
+
+
+def training_size(scene: Scene, sampling: Sampling) -> tuple[int, int]:
+    """The number of objects in the scene's training examples, and the most pairs."""
+    objects = training_objects(scene)
+    pairs = int(_candidates(scene, objects, sampling).sum())
+    if sampling.overlap_only and scene.detections is not None:
+        pairs += PAIRS_PER_RELATION * len(scene.relations)
+    return len(objects.boxes), min(pairs, sampling.pairs_per_image)
+
+
+def training_example(scene: Scene, sampling: Sampling) -> Example:
+    objects = training_objects(scene)
+    if scene.detections is None:
+        positives = scene.relations[scene.relations[:, 0] != scene.relations[:, 1]]
+        related = np.zeros((len(objects.boxes),) * 2, bool)
+        related[positives[:, 0], positives[:, 1]] = True
+    else:
+        positives, related = _match_relations(scene, objects, sampling.match_iou)
+
+    # After a shuffle, the first of a pair's predicates is a random one of them.
+    positives = np.random.permutation(positives)
+    _, first = np.unique(positives[:, 0] * len(related) + positives[:, 1], return_index=True)
+    most_positives = max(1, int(sampling.pairs_per_image * sampling.positive_fraction))
+    positives = positives[np.random.permutation(first)[:most_positives]]
+    unrelated = np.argwhere(_candidates(scene, objects, sampling) & ~related)
+    negatives = unrelated[np.random.permutation(len(unrelated))[: sampling.pairs_per_image - len(positives)]]
+
+    pairs = np.concatenate([positives[:, :2], negatives])
+    predicates = np.concatenate([positives[:, 2], np.zeros(len(negatives), np.int64)])
+    return Example(
+        scene, "train", objects, pairs, predicates, (related | related.T)[pairs[:, 0], pairs[:, 1]]
+    )
+
+
+def _candidates(scene: Scene, objects: Detections, sampling: Sampling) -> np.ndarray:
+    return candidate_pairs(objects.boxes, sampling.overlap_only and scene.detections is not None)
+
+
+def _match_relations(scene: Scene, objects: Detections, match_iou: float) -> tuple[np.ndarray, np.ndarray]:
+    """A few [subject, object, predicate] for each true relation, and bool [n, n]: all that fit one."""
+    iou = inclusive_iou(scene.boxes, objects.boxes)
+    fit = np.where((iou > match_iou) & (scene.labels[:, None] == objects.labels), iou, 0)
+    related = np.zeros((len(objects.boxes),) * 2, bool)
+    positives = [np.zeros((0, 3), np.int64)]
+    for subject, target, predicate in scene.relations[scene.relations[:, 0] != scene.relations[:, 1]]:
+        weights = np.outer(fit[subject], fit[target])
+        np.fill_diagonal(weights, 0)
+        related |= weights > 0
+        pairs = np.argwhere(weights)
+        if len(pairs) > PAIRS_PER_RELATION:
+            shares = weights[weights > 0] / weights.sum()
+            pairs = pairs[np.random.choice(len(pairs), PAIRS_PER_RELATION, replace=False, p=shares)]
+        positives.append(np.column_stack([pairs, np.full(len(pairs), predicate)]))
+    return np.concatenate(positives), related

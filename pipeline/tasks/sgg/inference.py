@@ -1,0 +1,143 @@
+"""From logits to each image's predicted graph, and from that to ranked triplets."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.data.files import portable
+from pipeline.tasks.sgg.batches import Batch
+from pipeline.tasks.sgg.context import Logits
+from pipeline.tasks.sgg.examples import Example
+from pipeline.tasks.sgg.model import SceneGraphModel, look_up
+from pipeline.tasks.sgg.scenes import Vocabulary
+
+
+class Prediction(NamedTuple):
+    """One image's graph, before ranking."""
+
+    boxes: np.ndarray
+    labels: np.ndarray
+    scores: np.ndarray
+    pairs: np.ndarray
+    """[pairs, 2]: indices into the boxes."""
+    probabilities: np.ndarray
+    """[pairs, predicates], the background included."""
+
+
+class Ranking(NamedTuple):
+    """Triplets by falling score. Ties go to the lowest pair, then the lowest predicate."""
+
+    pairs: np.ndarray
+    """[triplets, 2]: indices into the boxes."""
+    predicates: np.ndarray
+    scores: np.ndarray
+
+
+def eval_fn(model: SceneGraphModel, batch: Batch, logit_adjustment: float = 0.0) -> dict[str, Tensor]:
+    logits = model(batch)
+    probabilities = logits.predicates.float().softmax(1)
+    if logit_adjustment:
+        # Rare predicates gain among the predicates; how likely the pair is to be related at all stays.
+        adjusted = logits.predicates[:, 1:].float() - logit_adjustment * model.statistics.log_prior[1:]
+        related = probabilities[:, 1:].sum(1, keepdim=True)
+        probabilities = torch.cat([probabilities[:, :1], related * adjusted.softmax(1)], 1)
+    return _outputs(logits, probabilities, batch)
+
+
+def frequency_baseline(model: SceneGraphModel, batch: Batch) -> dict[str, Tensor]:
+    """Predicates from the training counts of each pair of labels. In sgcls, the labels are the model's."""
+    logits = model(batch) if model.predicts_labels else Logits(torch.empty(0), batch["labels"])
+    return _outputs(
+        logits, look_up(model.statistics.frequency, logits.labels, batch["ends"]).softmax(1), batch
+    )
+
+
+def _outputs(logits: Logits, probabilities: Tensor, batch: Batch) -> dict[str, Tensor]:
+    scores = batch["scores"]
+    if logits.objects is not None:
+        scores = scores * logits.objects.float().softmax(1)[:, 1:].amax(1)
+    return {"labels": logits.labels, "scores": scores, "probabilities": probabilities}
+
+
+def predictions(examples: Sequence[Example], outputs: Mapping[str, Tensor]) -> Iterator[Prediction]:
+    """Cuts a batch's packed outputs into images."""
+    labels, scores, probabilities = (
+        outputs[key].cpu().numpy() for key in ("labels", "scores", "probabilities")
+    )
+    objects = pairs = slice(0, 0)
+    for example in examples:
+        objects = slice(objects.stop, objects.stop + len(example.objects.boxes))
+        pairs = slice(pairs.stop, pairs.stop + len(example.pairs))
+        yield Prediction(
+            example.objects.boxes, labels[objects], scores[objects], example.pairs, probabilities[pairs]
+        )
+
+
+def rank(prediction: Prediction, limit: int, *, constrained: bool = True) -> Ranking:
+    """The best triplets: of each pair's best predicate, or without the constraint of all its predicates."""
+    probabilities = prediction.probabilities[:, 1:]
+    confidence = prediction.scores[prediction.pairs].prod(1)
+    if constrained:
+        scores = confidence * probabilities.max(1)
+        pairs = best = _largest(scores, limit)
+        predicates = probabilities[best].argmax(1)
+    else:
+        scores = (confidence[:, None] * probabilities).ravel()
+        best = _largest(scores, limit)
+        pairs, predicates = np.divmod(best, probabilities.shape[1])
+    return Ranking(prediction.pairs[pairs], predicates + 1, scores[best])
+
+
+def _largest(scores: np.ndarray, limit: int) -> np.ndarray:
+    """The first `limit` indices of a stable, falling sort, without sorting the rest."""
+    cut = np.partition(scores, -limit)[-limit] if len(scores) > limit else -np.inf
+    candidates = np.flatnonzero(scores >= cut)
+    return candidates[np.argsort(-scores[candidates], kind="stable")[:limit]]
+
+
+def predict_fn(
+    examples: list[Example], outputs: Mapping[str, Tensor], *, vocabulary: Vocabulary, top_k: int
+) -> list[dict[str, Any]]:
+    return [
+        _record(example, prediction, vocabulary, top_k)
+        for example, prediction in zip(examples, predictions(examples, outputs), strict=True)
+    ]
+
+
+def _record(example: Example, prediction: Prediction, vocabulary: Vocabulary, top_k: int) -> dict[str, Any]:
+    scene = example.scene
+    objects = [
+        {
+            "index": index,
+            "name": vocabulary.classes[label],
+            "box": [round(x, 2) for x in box],
+            "score": round(score, 6),
+        }
+        for index, (box, label, score) in enumerate(
+            zip(*(array.tolist() for array in prediction[:3]), strict=True)
+        )
+    ]
+    triplets = [
+        {
+            "subject": objects[subject],
+            "predicate": vocabulary.predicates[predicate],
+            "object": objects[target],
+            "score": float(f"{score:.6g}"),
+        }
+        for (subject, target), predicate, score in zip(
+            *(a.tolist() for a in rank(prediction, top_k)), strict=True
+        )
+    ]
+    name = portable(scene.name)
+    return {
+        "id": str(PurePosixPath(name.parent, name.stem)),
+        "file_name": scene.name,
+        "width": scene.width,
+        "height": scene.height,
+        "objects": objects,
+        "triplets": triplets,
+    }

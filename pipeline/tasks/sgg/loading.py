@@ -1,0 +1,244 @@
+"""From the config and the request to the scenes that the task works on."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pipeline.core.errors import InputError, listed
+from pipeline.core.task import Request
+from pipeline.data import records
+from pipeline.data.cache import cache_folder
+from pipeline.data.files import existing_path, find_path, list_files, portable
+from pipeline.data.images import IMAGE_SUFFIXES
+from pipeline.data.records import Tally
+from pipeline.data.splits import is_split
+from pipeline.tasks.sgg import demo, formats
+from pipeline.tasks.sgg.detections import DetectionFilter, detection_files, read_detections
+from pipeline.tasks.sgg.detector import Detector
+from pipeline.tasks.sgg.placing import find_images, image_folder, place
+from pipeline.tasks.sgg.scenes import Scene, Source, Vocabulary, make_scene, merge_vocabularies, relabel
+from pipeline.tasks.sgg.splits import Corpus, Splits, complete_splits, read_corpus, without_repeats
+
+
+@dataclass(frozen=True)
+class Data:
+    vocabulary: Vocabulary
+    class_names: Mapping[int | str, str]
+    """By the training annotations' own class ids."""
+    uses_images: bool
+    splits: Splits
+    notes: list[str]
+
+
+def load_data(config: Any, request: Request) -> Data:
+    """Every scene has the model's labels, a size, its image if there is one and, in sgdet, its detections."""
+    assets, tally = request.assets, Tally()
+    if assets is not None and request.mode == "export":
+        return Data(_stored_vocabulary(assets), dict(assets["class_ids"]), assets["uses_images"], {}, [])
+    root = _root(config, request)
+    corpus = _read(root, config, request, tally)
+    splits = _requested_splits(corpus, root, config, request, tally)
+    if assets is None:
+        vocabulary = merge_vocabularies(source.vocabulary for source in corpus.sources)
+        class_names = corpus.sources[0].class_names
+    else:
+        vocabulary, class_names = _stored_vocabulary(assets), dict(assets["class_ids"])
+
+    scenes = list(dict.fromkeys(scene for members in splits.values() for scene in members))
+    images = _images(scenes, corpus, root, config, request)
+    uses_images = bool(images) if assets is None else assets["uses_images"]
+    ready = [
+        place(relabelled, images.get(scene), config.data.max_boxes, tally)
+        for scene, relabelled in zip(scenes, relabel(scenes, vocabulary, tally), strict=True)
+    ]
+    if _needs_detections(config, request, corpus):
+        ready = _with_detections(ready, vocabulary, root, config, request, tally)
+    prepared = dict(zip(scenes, ready, strict=True))
+    splits = {name: [prepared[scene] for scene in members] for name, members in splits.items()}
+    if corpus.format in formats.FORMATS and not formats.FORMATS[corpus.format].scores_repeats:
+        splits |= {name: without_repeats(splits[name], tally) for name in splits if name != "train"}
+    _check_splits(splits, root)
+    notes = _describe(root, corpus.format, vocabulary, splits, uses_images) + tally.lines()
+    return Data(vocabulary, class_names, uses_images, splits, notes)
+
+
+def digest(data: Data) -> str:
+    """Identifies the annotations and detections by content, wherever they lie and however they are saved."""
+    hashed = hashlib.sha256(json.dumps([data.vocabulary, data.uses_images]).encode())
+    for name, scenes in data.splits.items():
+        for scene in scenes:
+            hashed.update(json.dumps([name, portable(scene.name).stem, scene.width, scene.height]).encode())
+            for array in (scene.boxes, scene.labels, scene.relations, *(scene.detections or ())):
+                hashed.update(array.tobytes())
+    return hashed.hexdigest()[:32]
+
+
+def _stored_vocabulary(assets: Mapping[str, Any]) -> Vocabulary:
+    return Vocabulary(assets["classes"], assets["predicates"])
+
+
+def _root(config: Any, request: Request) -> Path:
+    if request.data is not None:
+        return existing_path(request.data, "--data")
+    if config.data.root:
+        return existing_path(config.data.root, "config.data.root")
+    if not config.data.demo_images:
+        raise InputError("config.data.root is empty. Name the data's folder: --config.data.root=PATH")
+    return demo.ensure_demo(cache_folder(config.data.cache_dir), config.data.demo_images)
+
+
+def _data_keys(root: Path, config: Any, request: Request) -> Any:
+    """`config.data`, without what describes only the training folder when `--data` names another."""
+    data = ConfigDict(config.data.to_dict())
+    if request.data is not None:
+        if formats.detect(root, data.format) is None:
+            data.format = "auto"
+        for key in ("train", "val", "test", "images"):
+            names = [
+                name for name in data[key].split(",") if name.strip().lower() not in ("", "auto", "none")
+            ]
+            exists = all(find_path(root, name) or (key == "images" and Path(name).is_dir()) for name in names)
+            if not exists or (request.mode == "predict" and key != "images"):
+                data[key] = ""
+    return data
+
+
+def _read(root: Path, config: Any, request: Request, tally: Tally) -> Corpus:
+    data = _data_keys(root, config, request)
+    if request.mode != "predict" or request.assets is None or formats.detect(root, data.format):
+        return read_corpus(root, data, tally)
+    paths = [root] if root.is_file() else list_files(root, IMAGE_SUFFIXES, recursive=True)
+    if not paths or paths[0].suffix.lower() not in IMAGE_SUFFIXES:
+        raise InputError(
+            f"--data: {root} is neither an image, a folder of images nor a folder of annotations."
+        )
+    source = Source(root, _stored_vocabulary(request.assets), dict(request.assets["class_ids"]))
+    folder = root if root.is_dir() else root.parent
+    scenes = [
+        make_scene(source, records.identifier(path.stem, str(path)), path.relative_to(folder).as_posix())
+        for path in paths
+    ]
+    return Corpus("images", [source], scenes, {})
+
+
+def _requested_splits(corpus: Corpus, root: Path, config: Any, request: Request, tally: Tally) -> Splits:
+    wants_all = request.mode == "predict" or (request.mode == "eval" and request.split == "all")
+    splits = {"predict" if request.mode == "predict" else "all": corpus.scenes} if wants_all else {}
+    if wants_all and request.assets is not None:
+        return splits
+    complete = complete_splits(corpus, _data_keys(root, config, request), tally)
+    if request.assets is None and "train" not in complete:
+        raise InputError(
+            f"{root} has no training image with a relation between two boxes (splits found: "
+            f"{listed(corpus.splits) or 'none'}). Name the training annotations in config.data.train."
+        )
+    if request.mode in ("train", "check", "export"):
+        return complete
+    kinds = [request.split] if request.split else ["val", "test"]
+    splits = splits or {name: complete[name] for name in complete for kind in kinds if is_split(name, kind)}
+    if not splits:
+        raise InputError(
+            f"{root} has no {' or '.join(kinds)} split (it has: {listed(complete) or 'none'}). "
+            "Use --split=all to score all of it."
+        )
+    # Without a run to open, the frequency table is counted from the training split.
+    return splits if request.assets is not None else {"train": complete["train"], **splits}
+
+
+def _images(
+    scenes: Sequence[Scene], corpus: Corpus, root: Path, config: Any, request: Request
+) -> dict[Scene, Path]:
+    if corpus.format == "images":
+        return {scene: root / scene.name if root.is_dir() else root for scene in scenes}
+    blind = request.assets is not None and not request.assets["uses_images"]
+    if blind and request.mode != "predict" and not config.model.detector:
+        return {}
+    folder = image_folder(root, _data_keys(root, config, request).images)
+    images = find_images(scenes, folder) if folder else {}
+    named = config.data.images.lower() not in ("", "auto", "none") and request.data is None
+    if not images and (named or (request.assets is not None and request.assets["uses_images"])):
+        raise InputError(
+            f"The model needs the images, such as {listed((scene.name for scene in scenes), 2)}, but "
+            f"none is under {folder or root}. Name their folder in config.data.images."
+        )
+    return images
+
+
+def _needs_detections(config: Any, request: Request, corpus: Corpus) -> bool:
+    if request.mode == "predict":
+        offered = bool(config.data.detections or config.model.detector)
+        return corpus.format == "images" or (offered and config.model.protocol == "sgdet")
+    if config.model.protocol != "sgdet" and (config.data.detections or config.model.detector):
+        raise InputError(
+            f"config.model.protocol={config.model.protocol} uses the true boxes, so "
+            "config.data.detections and config.model.detector would be ignored. Set "
+            "config.model.protocol=sgdet, or clear them."
+        )
+    return config.model.protocol == "sgdet"
+
+
+def _with_detections(
+    scenes: Sequence[Scene], vocabulary: Vocabulary, root: Path, config: Any, request: Request, tally: Tally
+) -> list[Scene]:
+    keep = DetectionFilter(vocabulary.classes, config.data, tally)
+    written = config.data.detections
+    if not (written or config.model.detector or config.data.root or request.data):
+        written = str(root / demo.DETECTIONS)
+    if written:
+        by_scene = read_detections(detection_files(written, root), scenes, tally)
+        if not by_scene:
+            raise InputError(
+                f"config.data.detections: no record of {written} is about an image of {root}, such as "
+                f"{scenes[0].name!r} with id {scenes[0].id!r}. Records are matched by file_name, or "
+                "else image_id."
+            )
+        found = [by_scene.get(scene, []) for scene in scenes]
+    elif config.model.detector:
+        images = [scene.image for scene in scenes if scene.image is not None]
+        if not images:
+            raise InputError(
+                f"config.model.detector needs images, but {root} has none. Use config.data.detections."
+            )
+        found = Detector(config).detect_all(images)
+    else:
+        raise InputError(
+            "The boxes have to come from a detector: name a COCO results file in --config.data.detections, "
+            "or a Hugging Face detector in --config.model.detector (such as facebook/detr-resnet-50)."
+        )
+    result = [keep.attach(scene, boxes) for scene, boxes in zip(scenes, found, strict=True)]
+    keep.report()
+    return result
+
+
+def _check_splits(splits: Splits, root: Path) -> None:
+    for name, scenes in splits.items():
+        if not scenes:
+            raise InputError(f"{root}: the split {name} has no images.")
+        if name in ("predict", "train"):
+            continue
+        if not is_split(name, "test") and not any(len(scene.relations) for scene in scenes):
+            raise InputError(
+                f"{root}: the split {name} has no relation to score. --mode=predict needs no labels."
+            )
+
+
+def _describe(root: Path, name: str, vocabulary: Vocabulary, splits: Splits, uses_images: bool) -> list[str]:
+    classes, predicates = (len(names) - 1 for names in vocabulary)
+    lines = [f"Read {root} as {name}; the model has {classes} classes and {predicates} predicates."]
+    for split, scenes in splits.items():
+        boxes, relations = sum(len(s.boxes) for s in scenes), sum(len(s.relations) for s in scenes)
+        line = f"{split}: {len(scenes):,} images, {boxes:,} boxes, {relations:,} relations"
+        if detections := [scene.detections for scene in scenes if scene.detections is not None]:
+            line += f", {sum(len(found.boxes) for found in detections):,} detections"
+        unrelated = sum(not len(scene.relations) for scene in scenes) if split != "predict" else 0
+        lines.append(
+            line + (f"; {unrelated:,} images have no relation and are not scored" if unrelated else "")
+        )
+    if not uses_images:
+        lines.append("No images are used: the model works from geometry and labels alone.")
+    return lines

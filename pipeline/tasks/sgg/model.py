@@ -1,0 +1,81 @@
+"""The scene graph model: a frozen backbone if there are images, features of objects and pairs, and a head."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.nn.packing import take_rows
+from pipeline.nn.transformer import mlp
+from pipeline.tasks.sgg import geometry
+from pipeline.tasks.sgg.appearance import Appearance
+from pipeline.tasks.sgg.backbone import Backbone
+from pipeline.tasks.sgg.context import Graph, Logits, TransformerHead
+from pipeline.tasks.sgg.squat import SquatHead
+from pipeline.tasks.sgg.statistics import Statistics
+
+HEADS = {"transformer": TransformerHead, "squat": SquatHead}
+_POSITION_WIDTHS = (geometry.BOX_FEATURES, 32, 128)
+
+
+class SceneGraphModel(nn.Module):
+    """Takes a batch of `batches.py`. The backbone is called before the step, by `batches.encode`."""
+
+    def __init__(self, config: Any, statistics: Statistics, backbone: Backbone | None = None) -> None:
+        """`config` is `config.model`."""
+        super().__init__()
+        classes, _, predicates = statistics.frequency.shape
+        appearance_width = 0 if backbone is None else config.mlp_dim
+        self.predicts_labels = config.protocol == "sgcls"
+        self.statistics = statistics
+        self.backbone = backbone
+        self.appearance = (
+            None if backbone is None else Appearance(config, backbone.strides, backbone.channels)
+        )
+        self.position = mlp(*_POSITION_WIDTHS)
+        self.label_embedding = None if self.predicts_labels else nn.Embedding(classes, config.embed_dim)
+        label_width = 0 if self.predicts_labels else config.embed_dim
+        self.node_input = nn.Linear(appearance_width + _POSITION_WIDTHS[-1] + label_width, config.hidden_dim)
+        self.pair_geometry = mlp(geometry.PAIR_FEATURES, config.geometry_dim, config.mlp_dim)
+        self.head = HEADS[config.head](config, classes, predicates, appearance_width)
+        self.frequency_bias = nn.Parameter(statistics.frequency.clone()) if config.frequency_bias else None
+
+    def forward(self, batch: Mapping[str, Any]) -> Logits:
+        boxes, sizes, ends = batch["boxes"], batch["sizes"], batch["ends"]
+        unions = self.pair_geometry(geometry.pair_features(*boxes[ends].unbind(1), sizes[ends[:, 0]]))
+        appearance = boxes.new_zeros(len(boxes), 0)
+        if self.appearance is not None:
+            appearance, union_appearance = self.appearance(batch)
+            unions = unions + union_appearance
+        parts = [appearance, self.position(geometry.box_features(boxes, sizes))]
+        labels = None
+        if self.label_embedding is not None:
+            labels = batch["labels"]
+            parts.append(self.label_embedding(labels))
+        nodes = self.node_input(torch.cat(parts, 1))
+        logits = self.head(Graph(batch["objects"], batch["pairs"], ends, labels, appearance, nodes, unions))
+        if self.frequency_bias is None:
+            return logits
+        return logits._replace(
+            predicates=logits.predicates + look_up(self.frequency_bias, logits.labels, ends)
+        )
+
+    def label_axes(self) -> dict[str, dict[int, str]]:
+        """The axes of weights that run over classes or predicates, as `Task.label_axes` wants them."""
+        table = {0: "classes", 1: "classes", 2: "predicates"}
+        axes = {"statistics.frequency": table, "statistics.log_prior": {0: "predicates"}}
+        for name, _ in self.named_parameters():
+            if name == "frequency_bias":
+                axes[name] = table
+            elif "label_embedding" in name or name.startswith("head.object_classifier"):
+                axes[name] = {0: "classes"}
+            elif name.startswith(("head.classifier", "head.context_classifier")):
+                axes[name] = {0: "predicates"}
+        return axes
+
+
+def look_up(table: Tensor, labels: Tensor, ends: Tensor) -> Tensor:
+    """[pairs, predicates]: the rows of `table` [classes, classes, predicates] for the pairs' labels."""
+    subjects, objects = labels[ends].unbind(1)
+    return take_rows(table.flatten(0, 1), subjects * table.shape[1] + objects)

@@ -1,0 +1,67 @@
+"""Checks of the scene graph keys of a config, made before any data is read."""
+
+import functools
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+from pipeline.core.errors import InputError, did_you_mean
+from pipeline.tasks.sgg.formats import FORMATS
+from pipeline.tasks.sgg.model import HEADS
+
+PROTOCOLS = ("predcls", "sgcls", "sgdet")
+
+_CHOICES: dict[str, Collection[str]] = {
+    "model.protocol": PROTOCOLS,
+    "model.head": HEADS,
+    "data.format": ("auto", *FORMATS),
+}
+_RANGES: list[tuple[str, Callable[[float], bool], str]] = [
+    (
+        "1 or more",
+        lambda value: value >= 1,
+        "model.levels model.pooler_resolution model.roi_channels model.mlp_dim model.geometry_dim "
+        "model.embed_dim model.hidden_dim model.ffn_dim model.heads model.num_decoder "
+        "data.pairs_per_image data.max_detections data.max_boxes data.buckets data.batch_size "
+        "predict.top_k",
+    ),
+    (
+        "0 or more",
+        lambda value: 0 <= value < math.inf,
+        "model.map_channels model.sampling_ratio model.object_layers model.edge_layers "
+        "model.logit_adjustment model.detector_size data.demo_images data.cache_gb",
+    ),
+    ("from 32 to 4096", lambda value: 32 <= value <= 4096, "model.image_size"),
+    ("above 0 and at most 1", lambda value: 0 < value <= 1, "model.rho model.beta data.positive_fraction"),
+    (
+        "at least 0 and below 1",
+        lambda value: 0 <= value < 1,
+        "model.dropout model.appearance_dropout data.match_iou data.min_score",
+    ),
+]
+
+
+def check_config(config: Any) -> None:
+    for key, choices in _CHOICES.items():
+        if (value := _get(config, key)) not in choices:
+            raise InputError(
+                f"config.{key}={value!r} should be one of {', '.join(choices)}.{did_you_mean(value, choices)}"
+            )
+    for wording, allows, keys in _RANGES:
+        for key in keys.split():
+            if not allows(_get(config, key)):
+                raise InputError(f"config.{key}={_get(config, key)} should be {wording}.")
+    if config.model.hidden_dim % config.model.heads:
+        raise InputError(
+            f"config.model.hidden_dim={config.model.hidden_dim} should be a multiple of "
+            f"config.model.heads={config.model.heads}."
+        )
+    if config.data.max_detections > config.data.max_boxes:
+        raise InputError(
+            f"config.data.max_detections={config.data.max_detections} is above the limit "
+            f"config.data.max_boxes={config.data.max_boxes}. Lower the first or raise the second."
+        )
+
+
+def _get(config: Any, key: str) -> Any:
+    return functools.reduce(getattr, key.split("."), config)
