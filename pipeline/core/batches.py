@@ -1,0 +1,78 @@
+"""Batches as trees of tensors: counting, splitting and moving them."""
+
+from collections import UserDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from pipeline.core.errors import InputError
+from pipeline.core.task import Batch
+
+
+class MicroBatches(tuple[Batch, ...]):
+    """The parts of one update. Their sizes and shapes may differ."""
+
+
+pytree.register_pytree_node(
+    MicroBatches,
+    lambda parts: (list(parts), None),
+    lambda parts, _: MicroBatches(parts),
+    serialized_type_name="pipeline.MicroBatches",
+)
+
+
+def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
+    """`fn` over a tree's tensors. Dict-like wrappers, such as a tokenizer's output, are entered too."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, UserDict):
+            return type(leaf)(map_tensors(fn, leaf.data))
+        return fn(leaf) if isinstance(leaf, Tensor) else leaf
+
+    return pytree.tree_map(visit, tree)
+
+
+def to_device(tree: Any, device: torch.device) -> Any:
+    return map_tensors(lambda leaf: leaf.to(device, non_blocking=device.type == "cuda"), tree)
+
+
+def leading_size(batch: Batch) -> int:
+    """The length of the first tensor's first axis; 1 for a batch of scalars."""
+    for leaf in pytree.tree_leaves(batch):
+        if isinstance(leaf, UserDict):
+            return leading_size(leaf.data)
+        if isinstance(leaf, Tensor) and leaf.ndim:
+            return leaf.shape[0]
+    return 1
+
+
+def take_rows(tree: Any, start: int, stop: int) -> Any:
+    return map_tensors(lambda leaf: leaf[start:stop] if leaf.ndim else leaf, tree)
+
+
+def even_bounds(size: int, parts: int) -> list[tuple[int, int]]:
+    """Consecutive (start, stop) ranges that cover `size` and differ in length by at most one."""
+    edges = [-(-size * part // parts) for part in range(parts + 1)]
+    return list(zip(edges[:-1], edges[1:], strict=True))
+
+
+def micro_batches(batch: Batch, accum_steps: int) -> Sequence[Batch]:
+    """The batch's own parts, or else its rows cut into at most `accum_steps` parts."""
+    if isinstance(batch, MicroBatches):
+        return batch
+    if accum_steps == 1:
+        return [batch]
+    size = leading_size(batch)
+
+    def check(leaf: Tensor) -> None:
+        if leaf.ndim and leaf.shape[0] != size:
+            raise InputError(
+                f"accum_steps cuts a batch along its first axis, but that axis is {size} long in one tensor "
+                f"and {leaf.shape[0]} in another. Pass pipeline.MicroBatches([...]) instead."
+            )
+
+    map_tensors(check, batch)
+    return [take_rows(batch, start, stop) for start, stop in even_bounds(size, min(accum_steps, size))]

@@ -1,0 +1,176 @@
+"""In-place update kernels over lists of tensors.
+
+Each is also a torch operator, so a compiled step holds it as one node: the graph stays small, and
+compiled and uncompiled steps share torch's fused optimizer kernels. Scalars arrive as tensors. On the
+CPU, reading one is free; elsewhere they stay on the device, and the host never waits.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from pipeline.core import modes
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+_LIBRARY = torch.library.Library("purestep", "DEF")
+
+
+def _operator(*mutated: str, fake: Callable[..., Any] = lambda *_: None) -> Callable[[Kernel], Kernel]:
+    def register(kernel: Kernel) -> Kernel:
+        name = kernel.__name__
+        _LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=mutated))
+        _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"purestep::{name}", fake, lib=_LIBRARY)
+        operator = getattr(torch.ops.purestep, name).default
+
+        @functools.wraps(kernel)
+        def call(*args: Any) -> Any:
+            return (operator if modes.is_tracing() else kernel)(*args)
+
+        return cast(Kernel, call)
+
+    return register
+
+
+def _norm_dtype(tensors: list[Tensor]) -> torch.dtype:
+    return torch.promote_types(tensors[0].dtype.to_real(), torch.float32)
+
+
+@_operator(fake=lambda tensors: tensors[0].new_empty((), dtype=_norm_dtype(tensors)))
+def global_norm(tensors: list[Tensor]) -> Tensor:
+    """The 2-norm of all the elements, in at least float32."""
+    wide = [tensor if tensor.itemsize >= 4 else tensor.float() for tensor in tensors]
+    norms = [tensor.norm() for tensor in wide] if modes.is_transformed() else torch._foreach_norm(wide)
+    return torch.linalg.vector_norm(torch.stack(list(norms))).to(_norm_dtype(tensors))
+
+
+@_operator("params", "trace")
+def sgd_(
+    params: list[Tensor],
+    grads: list[Tensor],
+    trace: list[Tensor],
+    lr: Tensor,
+    decay: Tensor | None,
+    clip: Tensor | None,
+    apply: Tensor,
+    momentum: float,
+    nesterov: bool,
+) -> None:
+    """One SGD update with gradients times `clip`, unless `apply` is false. `grads` is only read."""
+    if modes.is_transformed():
+        for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            direction = _decayed(_scaled(grad, clip), param, decay)
+            if momentum:
+                moment = momentum * trace[index] + direction
+                direction = direction + momentum * moment if nesterov else moment
+                _assign_(trace[index], moment, apply)
+            _assign_(param, param - lr * direction, apply)
+    elif not lr.is_cpu or apply:
+        grads, options = _fused_arguments(params, grads, lr, decay, clip, apply, decoupled=False)
+        options.update(momentum=momentum, dampening=0.0, nesterov=nesterov, is_first_step=False)
+        torch._fused_sgd_(params, grads, trace, **options)
+
+
+@_operator("params", "mu", "nu", "nu_max")
+def adam_(
+    params: list[Tensor],
+    grads: list[Tensor],
+    mu: list[Tensor],
+    nu: list[Tensor],
+    nu_max: list[Tensor],
+    count: Tensor,
+    lr: Tensor,
+    decay: Tensor | None,
+    clip: Tensor | None,
+    apply: Tensor,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    decoupled: bool,
+) -> None:
+    """One Adam update, as `sgd_`. `count` is the updates so far; a non-empty `nu_max` means AMSGrad."""
+    time = (count + 1).float()
+    if modes.is_transformed():
+        for index, (param, grad) in enumerate(zip(params, grads, strict=True)):
+            grad = _decayed(_scaled(grad, clip), param, None if decoupled else decay)
+            first, second = mu[index].lerp(grad, 1 - beta1), nu[index].lerp(grad * grad, 1 - beta2)
+            _assign_(mu[index], first, apply)
+            _assign_(nu[index], second, apply)
+            if nu_max:
+                second = torch.maximum(nu_max[index], second)
+                _assign_(nu_max[index], second, apply)
+            direction = first / (1 - beta1**time) / ((second / (1 - beta2 ** time.double())).sqrt() + eps)
+            _assign_(param, param - lr * _decayed(direction, param, decay if decoupled else None), apply)
+    elif not lr.is_cpu or apply:
+        grads, options = _fused_arguments(params, grads, lr, decay, clip, apply, decoupled)
+        options.update(beta1=beta1, beta2=beta2, eps=eps, amsgrad=bool(nu_max))
+        fused = torch._fused_adamw_ if decoupled else torch._fused_adam_
+        fused(params, grads, mu, nu, nu_max, [time] * len(params), **options)
+
+
+@_operator("averages")
+def average_(averages: list[Tensor], values: list[Tensor], weight: Tensor) -> None:
+    """Moves each average toward its finite value by the share `weight`; 0 changes nothing."""
+    if modes.is_transformed():
+        for average, value in zip(averages, values, strict=True):
+            average.add_(weight * (value - average))
+    elif not weight.is_cpu:
+        differences = torch._foreach_sub(values, averages)
+        torch._foreach_mul_(differences, weight)
+        torch._foreach_add_(averages, differences)
+    elif weight:
+        torch._foreach_lerp_(averages, values, float(weight))
+
+
+def copy_if_(targets: list[Tensor], values: list[Tensor], apply: Tensor) -> None:
+    if modes.is_tracing() or modes.is_transformed() or not apply.is_cpu:
+        for target, value in zip(targets, values, strict=True):
+            _assign_(target, value, apply)
+    elif apply:
+        torch._foreach_copy_(targets, values)
+
+
+def _assign_(target: Tensor, value: Tensor, apply: Tensor) -> None:
+    """Copies `value` where `apply` holds. It selects, because a NaN survives multiplication by zero."""
+    target.copy_(torch.where(apply, value, target))
+
+
+def _scaled(grad: Tensor, clip: Tensor | None) -> Tensor:
+    return grad if clip is None else grad * clip
+
+
+def _decayed(direction: Tensor, param: Tensor, decay: Tensor | None) -> Tensor:
+    return direction if decay is None else direction + decay * param
+
+
+def _fused_arguments(
+    params: list[Tensor],
+    grads: list[Tensor],
+    lr: Tensor,
+    decay: Tensor | None,
+    clip: Tensor | None,
+    apply: Tensor,
+    decoupled: bool,
+) -> tuple[list[Tensor], dict[str, Any]]:
+    # The fused kernels walk raw memory, so a gradient must be laid out as its parameter is.
+    grads = [
+        grad if grad.stride() == param.stride() else torch.empty_like(param).copy_(grad)
+        for param, grad in zip(params, grads, strict=True)
+    ]
+    if clip is not None and (not clip.is_cpu or float(clip) != 1):
+        grads = list(torch._foreach_mul(grads, clip))
+    if lr.is_cpu:
+        return grads, {
+            "lr": float(lr),
+            "weight_decay": 0.0 if decay is None else float(decay),
+            "maximize": False,
+        }
+    # They also take the decay only as a host number, so on a device it is applied here.
+    if decay is not None and decoupled:
+        torch._foreach_mul_(params, torch.where(apply, 1 - lr * decay, 1))
+    elif decay is not None:
+        grads = list(torch._foreach_add(grads, torch._foreach_mul(params, decay)))
+    return grads, {"lr": lr.float(), "weight_decay": 0.0, "maximize": False, "found_inf": (~apply).float()}

@@ -1,0 +1,35 @@
+"""Mixed precision, and float16's dynamic loss scale."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+INITIAL_SCALE = 2.0**15
+MAX_SCALE = 2.0**24
+GROWTH_INTERVAL = 2000
+
+
+def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    dtype = DTYPES[precision]
+    return contextlib.nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+
+
+def init_loss_scale(precision: str, device: torch.device) -> dict[str, Tensor]:
+    if precision != "fp16":
+        return {}
+    return {
+        "scale": torch.tensor(INITIAL_SCALE, dtype=torch.float32, device=device),
+        "good_steps": torch.zeros((), dtype=torch.int32, device=device),
+    }
+
+
+def adjust_loss_scale_(loss_scale: dict[str, Tensor], overflowed: Tensor, applied: Tensor) -> None:
+    """Halves the scale after an overflow, and doubles it after a long run of updates without one."""
+    scale = loss_scale["scale"]
+    good_steps = torch.where(overflowed, 0, loss_scale["good_steps"] + applied)
+    grow = good_steps >= GROWTH_INTERVAL
+    scale.copy_(torch.where(overflowed, scale / 2, torch.where(grow, scale * 2, scale)).clamp(1, MAX_SCALE))
+    loss_scale["good_steps"].copy_(torch.where(grow, 0, good_steps))

@@ -1,0 +1,228 @@
+"""The training state, and how it starts."""
+
+import contextlib
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from pipeline.core import guards as guarding
+from pipeline.core import modes, patterns, rng, shards
+from pipeline.core import parallel as collectives
+from pipeline.core import precision as precisions
+from pipeline.core.batches import map_tensors
+from pipeline.core.binding import Binding, bind
+from pipeline.core.errors import InputError
+from pipeline.core.guards import Guards
+from pipeline.core.optim import Optimizer, OptState, ParamGroup
+from pipeline.core.parallel import DataParallel
+from pipeline.core.task import Task
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """What `init_state` fixed about the step."""
+
+    binding: Binding
+    param_groups: tuple[ParamGroup, ...]
+    precision: str
+    accum_steps: int
+    guards: Guards
+    parallel: DataParallel
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TrainState:
+    """All that training changes, as a pytree of tensors. A part that is switched off is an empty dict."""
+
+    step: Tensor
+    """Attempted updates. Like `rng`, it stays on the CPU, so that seeding never waits for a device."""
+    rng: Tensor
+    params: dict[str, Tensor]
+    buffers: dict[str, Tensor]
+    opt_state: OptState
+    ema: dict[str, Tensor]
+    """Moving averages of `params` and `buffers`, under the same names."""
+    loss_scale: dict[str, Tensor]
+    counters: dict[str, Tensor]
+    carry: Any
+    frozen: dict[str, Tensor]
+    """Weights that never change. All states that descend from one another share these tensors."""
+    task: Task
+    optimizer: Optimizer
+    settings: StepSettings
+
+    def replace(self, **changes: Any) -> "TrainState":
+        self.require_live()
+        return dataclasses.replace(self, **changes)
+
+    def with_hyperparams(self, **values: float) -> "TrainState":
+        """Sets `learning_rate`, `lr_scale`, `weight_decay`, `clip_norm` or `ema_rate`; nothing recompiles."""
+        numbers = self.opt_state["hyperparams"]
+        if unknown := values.keys() - numbers.keys():
+            raise InputError(f"This state has no {', '.join(sorted(unknown))}; it has {', '.join(numbers)}.")
+        changed = {key: torch.full_like(numbers[key], value) for key, value in values.items()}
+        return self.replace(opt_state={**self.opt_state, "hyperparams": {**numbers, **changed}})
+
+    def clone(self) -> "TrainState":
+        """A copy that a donating step can consume without touching this one."""
+        return self.replace(
+            **{name: map_tensors(torch.clone, getattr(self, name)) for name in CHANGING_FIELDS}
+        )
+
+    @property
+    def device(self) -> torch.device:
+        return self.opt_state["count"].device
+
+    def seeded(self, stream: str) -> contextlib.AbstractContextManager[None]:
+        """Makes torch's randomness a function of the stream's name, the seed, the step and the rank."""
+        if modes.is_tracing():  # `jit` seeds around the graph.
+            return contextlib.nullcontext()
+        keys = [self.rng, self.step]
+        if modes.is_transformed():
+            keys = [torch.func.debug_unwrap(key).sum() for key in keys]
+        seed = rng.derive_seed(stream, *map(int, keys), self.settings.parallel.rank)
+        return rng.seeded(seed, self.device)
+
+    def require_live(self) -> None:
+        if "consumed" in vars(self):
+            raise RuntimeError(
+                "This state was donated to a step, which has overwritten it. Use the state that the step "
+                "returned, or pass it state.clone()."
+            )
+
+    def mark_consumed(self) -> None:
+        vars(self)["consumed"] = True
+
+    def __repr__(self) -> str:
+        count = sum(param.numel() for param in self.params.values())
+        return f"TrainState(step={self.step.tolist()}, {count:,} parameters, {self.optimizer.name}, {self.device})"
+
+
+CHANGING_FIELDS = ("step", "rng", "params", "buffers", "opt_state", "ema", "loss_scale", "counters", "carry")
+TREE_FIELDS = (*CHANGING_FIELDS, "frozen")
+
+
+def _flatten(state: TrainState) -> tuple[list[Any], tuple[Task, Optimizer, StepSettings]]:
+    return [getattr(state, name) for name in TREE_FIELDS], (state.task, state.optimizer, state.settings)
+
+
+def _flatten_with_keys(state: TrainState) -> tuple[list[tuple[Any, Any]], Any]:
+    children, static = _flatten(state)
+    return list(zip(map(pytree.GetAttrKey, TREE_FIELDS), children, strict=True)), static
+
+
+pytree.register_pytree_node(
+    TrainState,
+    _flatten,
+    lambda children, static: TrainState(*children, *static),
+    serialized_type_name="pipeline.TrainState",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
+
+
+def init_state(
+    task: Task,
+    optimizer: Optimizer,
+    seed: int = 0,
+    *,
+    device: torch.device | str | None = None,
+    precision: str = "fp32",
+    accum_steps: int = 1,
+    ema_decay: float | None = None,
+    freeze: Sequence[str] = (),
+    guards: Guards | None = None,
+    batch_size: int | None = None,
+    parallel: DataParallel | None = None,
+    donate: bool = False,
+) -> TrainState:
+    """The state at step 0, with a copy of the module's present weights.
+
+    Args:
+        seed: Selects dropout and other randomness in the steps, not the initial weights.
+        device: By default, that of the module's first parameter.
+        precision: "fp32", "bf16" or "fp16". The last two autocast; weights keep their dtype.
+        accum_steps: Cuts each batch along its first axis into this many micro-batches.
+        ema_decay: Keeps moving averages of the parameters and buffers.
+        freeze: Patterns of parts that do not train and stay in eval mode, besides `task.freeze`.
+            A parameter with `requires_grad=False` does not train either, but its layer keeps its mode.
+        guards: By default, a step with a non-finite loss or gradient is skipped.
+        batch_size: Rows of the carry on this process; only a recurrent task needs it.
+        parallel: By default, torch.distributed's group if there is one. All start from rank 0's weights.
+        donate: Takes the module's own tensors instead of copying them, so donating steps change the module.
+    """
+    guards, parallel = guards or Guards(), parallel or DataParallel.current()
+    _check_options(task, optimizer, precision, accum_steps, ema_decay, guards, batch_size)
+    binding = bind(task.model, (*patterns.as_patterns(task.freeze), *patterns.as_patterns(freeze)))
+    module_params, module_buffers = dict(task.model.named_parameters()), dict(task.model.named_buffers())
+    trainable = [
+        name for name, p in module_params.items() if p.requires_grad and name not in binding.frozen_names
+    ]
+    if not trainable:
+        raise InputError("The model has nothing to train: it has no parameters, or all are frozen.")
+    device = torch.empty(0, device=device or module_params[trainable[0]].device).device
+
+    weights = {
+        name: weight.detach().to(device, copy=not donate)
+        for name, weight in {**module_params, **module_buffers}.items()
+    }
+    if parallel.size > 1:
+        for weight in weights.values():
+            weight.copy_(collectives.from_first([weight])[0])
+    params = {name: weights.pop(name) for name in trainable}
+    buffers = {name: weights.pop(name) for name in module_buffers if name not in binding.frozen_names}
+
+    owned = shards.take(params, parallel) if parallel.sharded else params
+    opt_state, ema = optimizer.init(owned), {}
+    if ema_decay:
+        numbers = opt_state["hyperparams"]
+        # The small complement keeps its precision in float32, where 0.9999 itself does not.
+        numbers["ema_rate"] = torch.full_like(numbers["lr_scale"], 1 - ema_decay)
+        ema = {name: weight.clone() for name, weight in {**owned, **buffers}.items()}
+    carry = {}
+    if task.recurrence and batch_size:
+        carry = map_tensors(lambda leaf: leaf.to(device).clone(), task.recurrence.init_fn(batch_size))
+    return TrainState(
+        step=torch.tensor(0, device="cpu"),
+        rng=torch.tensor(seed, dtype=torch.int64, device="cpu"),
+        params=params,
+        buffers=buffers,
+        opt_state=opt_state,
+        ema=ema,
+        loss_scale=precisions.init_loss_scale(precision, device),
+        counters=guarding.init_counters(device),
+        carry=carry,
+        frozen=weights,
+        task=task,
+        optimizer=optimizer,
+        settings=StepSettings(
+            binding, optimizer.param_groups(params), precision, accum_steps, guards, parallel
+        ),
+    )
+
+
+def _check_options(
+    task: Task,
+    optimizer: Optimizer,
+    precision: str,
+    accum_steps: int,
+    ema_decay: float | None,
+    guards: Guards,
+    batch_size: int | None,
+) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise InputError(f"Use pipeline.optim.sgd, adam or adamw, not {type(optimizer).__name__}.")
+    if precision not in precisions.DTYPES:
+        raise InputError(f"precision must be one of {', '.join(precisions.DTYPES)}, not {precision!r}.")
+    if accum_steps < 1:
+        raise InputError(f"accum_steps must be at least 1, not {accum_steps}.")
+    if ema_decay is not None and not 0 <= ema_decay < 1:
+        raise InputError(f"ema_decay must be in [0, 1), not {ema_decay}.")
+    if guards.max_empty_share is not None and task.empty_fn is None:
+        raise InputError("max_empty_share needs a task with an empty_fn, and this one has none.")
+    if task.recurrence and not batch_size:
+        raise InputError("A recurrent task needs init_state(..., batch_size=) to shape its carry.")
