@@ -16,7 +16,7 @@ def constant(value: float = 1.0) -> Schedule:
     return lambda count: torch.full_like(_time(count), value)
 
 
-def step_decay(value: float = 1.0, *, every: int, gamma: float) -> Schedule:
+def step_decay(value: float = 1.0, *, every: float, gamma: float) -> Schedule:
     """value * gamma ** floor(count / every)."""
     return lambda count: value * gamma ** torch.floor(_time(count) / every)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pipeline.core import carry as carries
 from pipeline.core import losses, precision
@@ -42,19 +42,27 @@ def eval_step(state: TrainState, batch: Batch, *, ema: bool = False, carry: Any 
         ema: Uses the moving averages in place of the weights.
         carry: For a recurrent task without `eval_fn`, `outputs["carry"]` of the previous window.
     """
-    task = state.task
-
-    def default_fn(model: nn.Module, batch: Batch) -> dict[str, Any]:
-        arguments = []
-        if task.recurrence:
-            fresh = carries.initial(task.recurrence, leading_size(batch), state.device)
-            arguments = [fresh if carry is None else carries.restart(task.recurrence, carry, batch)]
-        values = losses.read_loss(task.loss_fn(model, batch, *arguments))
-        counts = losses.count(task, batch)
-        return {**losses.shares(values, counts, counts), **({"carry": values.carry} if arguments else {})}
-
+    if state.task.eval_fn is None:
+        values, counts = evaluate_loss(state, batch, ema=ema, carry=carry)
+        return {
+            **losses.shares(values, counts, counts),
+            **({"carry": values.carry} if state.task.recurrence else {}),
+        }
     with torch.no_grad(), precision.autocast(state.settings.precision, state.device):
-        return apply_model(state, task.eval_fn or default_fn, batch, ema=ema)
+        return apply_model(state, state.task.eval_fn, batch, ema=ema)
+
+
+def evaluate_loss(
+    state: TrainState, batch: Batch, *, ema: bool, carry: Any
+) -> tuple[losses.Values, losses.Counts]:
+    """`loss_fn` in eval mode, and the counts of its sums."""
+    task, arguments = state.task, []
+    if task.recurrence:
+        fresh = carries.initial(task.recurrence, leading_size(batch), state.device)
+        arguments = [fresh if carry is None else carries.restart(task.recurrence, carry, batch)]
+    with torch.no_grad(), precision.autocast(state.settings.precision, state.device):
+        output = apply_model(state, task.loss_fn, batch, *arguments, ema=ema)
+    return losses.read_loss(output), losses.count(task, batch)
 
 
 def apply_model(

@@ -1,0 +1,215 @@
+"""The command line. It imports torch only once there is work, so that --help answers at once."""
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from absl import app, flags, logging
+
+from pipeline.core.errors import InputError, RunError, did_you_mean
+from pipeline.run import signals
+
+if TYPE_CHECKING:
+    from ml_collections import ConfigDict
+
+USAGE = """\
+purestep: pure, compiled training steps for PyTorch.
+
+  purestep --config=CONFIG [--workdir=DIR] [--config.KEY=VALUE ...]     train, or resume
+  purestep --mode=check   --config=CONFIG [--output=DIR]                read all data and draw samples
+  purestep --mode=eval    --workdir=DIR [--data=PATH] [--split=val|test|all] [--output=DIR]
+  purestep --mode=predict --workdir=DIR --data=PATH [--output=DIR]
+  purestep --mode=replay  --workdir=DIR                                 explain a run that diverged
+
+  --config=CONFIG      a file or a shipped name, and a preset: configs/sgg.py, sgg:small
+  --config.KEY=VALUE   overrides one key, also of a stored run: --config.optim.lr=3e-4
+  --workdir=DIR        by default runs/<config>-<hash>, so that the same command resumes
+  --checkpoint=WHICH   best (the default), last or a step
+  --print_config       prints the resolved config and exits
+
+In a checkout, `python main.py` is the same command. Under torchrun or srun, it uses all processes.
+Exit status: 2 for bad input, 1 for a run that failed, 75 after saving on a signal."""
+
+# Mode -> (flags that it needs, flags that it also takes).
+MODES = {
+    "train": (("config",), ("workdir",)),
+    "check": (("config",), ("workdir", "output")),
+    "eval": (("workdir",), ("config", "data", "split", "checkpoint", "output")),
+    "predict": (("workdir", "data"), ("config", "checkpoint", "output")),
+    "replay": (("workdir",), ("config",)),
+}
+
+
+@dataclass(frozen=True)
+class Command:
+    mode: str
+    config: str | None
+    overrides: Sequence[tuple[str, str | None]]
+    workdir: Path | None
+    data: Path | None
+    output: Path | None
+    split: str
+    checkpoint: str
+    print_config: bool
+
+
+def define_flags() -> flags.FlagValues:
+    values = flags.FlagValues()
+    flags.DEFINE_enum("mode", "train", list(MODES), "What to do.", values)
+    flags.DEFINE_string("config", None, "A config file or a shipped name, and a preset.", values)
+    flags.DEFINE_string("workdir", None, "The run directory.", values)
+    flags.DEFINE_string("data", None, "The data to score or predict.", values)
+    flags.DEFINE_string("output", None, "Where the results go.", values)
+    flags.DEFINE_enum("split", "val", ["val", "test", "all"], "The split to score.", values)
+    flags.DEFINE_string("checkpoint", "best", "best, last or a step.", values)
+    flags.DEFINE_bool("print_config", False, "Prints the resolved config and exits.", values)
+    return values
+
+
+def parse(arguments: Sequence[str]) -> Command:
+    overrides, rest = _take_overrides(arguments)
+    values = define_flags()
+    try:
+        stray = values(["purestep", *rest])[1:]
+    except flags.UnrecognizedFlagError as error:
+        name = error.flagname
+        hint = (
+            did_you_mean(f"--{name}", [f"--{known}" for known in values])
+            or " A config key is set as --config.KEY=."
+        )
+        raise InputError(f"There is no flag --{name}.{hint} See --help.") from error
+    except flags.Error as error:
+        raise InputError(f"{error}. See --help.") from error
+    if stray:
+        raise InputError(f"Unexpected argument {stray[0]!r}. Flags are written --name=value; see --help.")
+    needed, optional = MODES[values.mode]
+    for name in values:
+        if name in needed and not values[name].value:
+            raise InputError(f"--mode={values.mode} needs --{name}. See --help.")
+        if values[name].present and name not in (*needed, *optional, "mode", "print_config"):
+            hint = " Training data is set by --config.data.root." if name == "data" else ""
+            raise InputError(f"--mode={values.mode} does not take --{name}.{hint} See --help.")
+    workdir, data, output = (
+        Path(text).expanduser() if text else None for text in (values.workdir, values.data, values.output)
+    )
+    if data and not data.exists():
+        raise InputError(f"--data={data} does not exist.")
+    return Command(
+        values.mode,
+        values.config,
+        overrides,
+        workdir,
+        data,
+        output,
+        values.split,
+        values.checkpoint,
+        values.print_config,
+    )
+
+
+def _take_overrides(arguments: Sequence[str]) -> tuple[list[tuple[str, str | None]], list[str]]:
+    """Splits off --config.KEY flags. Unlike ml_collections' own, they also apply to a stored config."""
+    overrides: list[tuple[str, str | None]] = []
+    rest, remaining = [], list(arguments)
+    while remaining:
+        argument = remaining.pop(0)
+        name, equals, text = argument.partition("=")
+        if name.startswith("--noconfig.") and not equals:
+            overrides.append((name.removeprefix("--noconfig."), "false"))
+        elif not name.startswith("--config."):
+            rest.append(argument)
+        elif equals or (remaining and not remaining[0].startswith("--")):
+            overrides.append((name.removeprefix("--config."), text if equals else remaining.pop(0)))
+        else:
+            overrides.append((name.removeprefix("--config."), None))
+    return overrides, rest
+
+
+def resolve_config(command: Command) -> "ConfigDict":
+    from pipeline.run import config_files, rundir
+
+    config = config_files.load_config(command.config) if command.config else None
+    if command.workdir and "workdir" in MODES[command.mode][0]:
+        config = rundir.stored_config(command.workdir, config)
+    config_files.apply_overrides(config, command.overrides)
+    return config
+
+
+def execute(command: Command) -> None:
+    from pipeline.run import (
+        checking,
+        config_files,
+        evaluation,
+        identity,
+        launch,
+        prediction,
+        replay,
+        training,
+    )
+
+    config, workdir = resolve_config(command), command.workdir
+    name = config_files.config_name(command.config) if command.config else "run"
+    if command.print_config:
+        print(json.dumps(identity.to_json(config), indent=2))
+    elif command.mode == "train":
+        training.train(config, workdir, name=name)
+    elif command.mode == "check":
+        checking.check(config, command.output or workdir or Path("runs") / f"{name}-check")
+    elif command.mode == "eval":
+        assert workdir
+        evaluation.evaluate(
+            config,
+            workdir,
+            data=command.data,
+            split=command.split,
+            checkpoint=command.checkpoint,
+            output=command.output,
+        )
+    elif command.mode == "predict":
+        assert workdir
+        assert command.data
+        prediction.predict(
+            config, workdir, command.data, checkpoint=command.checkpoint, output=command.output
+        )
+    else:
+        assert workdir
+        replay.replay(config, workdir)
+    launch.leave()
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs one command line, and returns its exit status."""
+    if not arguments or {"--help", "-h", "--helpfull", "--helpshort"} & set(arguments):
+        print(USAGE)
+        return 0 if arguments else 2
+    try:
+        command = parse(arguments)
+        # Before the slow imports, so that an early signal also ends in status 75.
+        with signals.deferred() if command.mode == "train" else contextlib.nullcontext():
+            execute(command)
+    except signals.Interrupted:
+        return signals.EXIT_TRY_AGAIN
+    except KeyboardInterrupt:
+        return 130
+    except (InputError, RunError, OSError) as error:
+        rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID")
+        print(f"Error{f' on rank {rank}' if rank else ''}: {error}", file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    return 0
+
+
+def main() -> None:
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Orbax starts JAX, which has no use for the GPU here.
+
+    def start(_: list[str]) -> int:
+        logging.set_verbosity(
+            logging.FATAL
+        )  # Orbax narrates every save, and logs errors that it also raises.
+        return run(sys.argv[1:])
+
+    app.run(start, argv=sys.argv[:1])

@@ -1,0 +1,50 @@
+"""`--mode=eval`."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pipeline.core.errors import InputError
+from pipeline.core.task import Request
+from pipeline.run import building, loading, opening, report, scoring
+from pipeline.run.context import entered
+
+log = logging.getLogger(__name__)
+
+
+def evaluate(
+    config: ConfigDict,
+    workdir: Path,
+    *,
+    data: Path | None = None,
+    split: str = "val",
+    checkpoint: str = "best",
+    output: Path | None = None,
+) -> dict[str, Any]:
+    """Scores a run's checkpoint, writes results.json under `output`, and returns its content."""
+    output = output or workdir / "eval"
+    if (output / "config.json").exists() and (output / "checkpoints").exists():
+        raise InputError(
+            f"--output={output} is a run directory, whose own results.json would be lost. Name another."
+        )
+    with entered(config) as context:
+        state = opening.open_state(context, workdir, checkpoint, Request("eval", data=data, split=split))
+        names = building.split_names(state.task, split)
+        if not names:
+            raise InputError(
+                f"The data has no {split} split. Try --split=all, or name one with --config.data.{split}."
+            )
+        loading.prepare(state)
+        scores = {
+            name: scoring.score_split(state, name, context.config, with_baselines=True) for name in names
+        }
+
+        def conclude() -> dict[str, Any]:
+            results = report.write_results(output, int(state.step), scores)
+            report.show_results(output)
+            log.info("\nWrote %s", output / "results.json")
+            return results
+
+        return context.team.by_leader(conclude)

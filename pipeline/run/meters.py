@@ -1,0 +1,67 @@
+"""Means of the steps' metrics, read from the device only when they are logged."""
+
+import math
+import resource
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+_LATEST = ("lr", "weight_decay", "loss_scale")
+_MAX_UNREAD = 256
+
+
+@dataclass
+class Means:
+    """Sums over the steps that were applied. It is JSON, so that a resumed run logs the same numbers."""
+
+    sums: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+    latest: dict[str, float] = field(default_factory=dict)
+
+    def add(self, metrics: Mapping[str, float]) -> None:
+        applied = not metrics["skipped"]
+        for name, value in metrics.items():
+            if name in _LATEST:
+                self.latest[name] = value
+            elif name != "skipped":
+                self.sums[name] = self.sums.get(name, 0.0) + (value if applied else 0.0)
+                self.counts[name] = self.counts.get(name, 0) + applied
+
+    def take(self) -> dict[str, float]:
+        means = {
+            name: total / self.counts[name] if self.counts[name] else math.nan
+            for name, total in self.sums.items()
+        }
+        self.sums, self.counts = {}, {}
+        return {**means, **self.latest}
+
+
+class Unread:
+    """Holds the steps' metric tensors until somebody needs their values."""
+
+    def __init__(self, *sinks: Means) -> None:
+        self._sinks = sinks
+        self._steps: list[Mapping[str, Tensor]] = []
+
+    def append(self, metrics: Mapping[str, Tensor]) -> None:
+        self._steps.append(metrics)
+        if len(self._steps) >= _MAX_UNREAD:
+            self.read()
+
+    def read(self) -> None:
+        tensors = [value for metrics in self._steps for value in metrics.values()]
+        values = iter(torch.stack(tensors).tolist() if tensors else [])
+        for metrics in self._steps:
+            row = {name: next(values) for name in metrics}
+            for sink in self._sinks:
+                sink.add(row)
+        self._steps = []
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)

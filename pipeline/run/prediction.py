@@ -1,0 +1,73 @@
+"""`--mode=predict`: one JSON file of records in the input's order, and pictures."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pipeline.core.errors import InputError
+from pipeline.core.state import TrainState
+from pipeline.core.task import Request
+from pipeline.run import loading, opening, pictures, rundir, scoring
+from pipeline.run.context import Context, entered
+
+log = logging.getLogger(__name__)
+
+
+def predict(
+    config: ConfigDict, workdir: Path, data: Path, *, checkpoint: str = "best", output: Path | None = None
+) -> Path:
+    """Writes predictions.json and pictures/ under `output`, and returns the file's path."""
+    output = output or workdir / "predictions"
+    path = output / "predictions.json"
+    with entered(config) as context:
+        state = opening.open_state(context, workdir, checkpoint, Request("predict", data=data))
+        if state.task.predict_fn is None or "predict" not in state.task.splits:
+            raise InputError("To predict, the task needs a predict_fn and a split named 'predict'.")
+        loading.prepare(state)
+        results = _results(context, state)
+        if not context.team.leads:
+            for _ in results:
+                pass
+            return path
+        output.mkdir(parents=True, exist_ok=True)
+        partial, count, drawn = output / ".predictions.json.partial", 0, 0
+        try:
+            with partial.open("w", encoding="utf-8") as file:
+                file.write("[")
+                for count, (record, picture) in enumerate(results, start=1):
+                    file.write(("\n" if count == 1 else ",\n") + json.dumps(record, ensure_ascii=False))
+                    if picture is not None:
+                        label = Path(str(record.get("id", ""))).stem
+                        pictures.save_picture(picture, output / "pictures", f"{count - 1:05d}_{label}")
+                        drawn += 1
+                file.write("\n]\n")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+        more = " (predict.pictures sets how many)" if 0 < drawn < count else ""
+        log.info("Wrote %d predictions to %s, and %d pictures beside it%s.", count, path, drawn, more)
+    return path
+
+
+def _results(context: Context, state: TrainState) -> Iterator[tuple[dict[str, Any], Any]]:
+    """Each example's record, and its picture or None, from all processes in the input's order."""
+    config, team, task = context.config, context.team, state.task
+    batches = loading.evaluation_batches(state, task.splits["predict"], config, team, with_examples=True)
+    done = 0
+    with contextlib.closing(batches):
+        for item in batches:
+            own = []
+            if item:
+                records = pictures.predict_records(state, *item, ema=scoring.uses_ema(config))
+                wanted = config.predict.pictures - done - team.rank * loading.evaluation_batch_size(config)
+                for place, (example, record) in enumerate(zip(item[0], records, strict=True)):
+                    picture = task.draw_fn(example, record) if task.draw_fn and place < wanted else None
+                    own.append((rundir.finite_json(record), picture))
+            for results in team.gather(own):
+                done += len(results)
+                yield from results
