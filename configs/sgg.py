@@ -31,6 +31,7 @@ def _full() -> ConfigDict:
     data.max_boxes = 200
     data.pairs_per_image = 256
     data.positive_fraction = 0.25
+    data.box_jitter = 0.0
     data.buckets = 3  # Batch shapes, each of which is compiled once.
     data.zero_shot = ""  # A fixed list of triplets. By default, those that training lacks.
     data.batch_size = 8
@@ -94,8 +95,8 @@ def _small() -> ConfigDict:
     config.data.update(pairs_per_image=128, positive_fraction=0.5, max_detections=30, overlap_only=False)
     config.model.update(backbone="resnet18.a1_in1k", image_size=480, map_channels=32, detector_size=640)
     config.model.update(pooler_resolution=3, roi_channels=16, appearance_dropout=0.3)
-    config.model.update(mlp_dim=128, geometry_dim=64, embed_dim=32, hidden_dim=64, ffn_dim=128, heads=4)
-    config.model.update(object_layers=2, edge_layers=1, num_decoder=2)
+    config.model.update(mlp_dim=128, geometry_dim=128, embed_dim=32, hidden_dim=64, ffn_dim=128, heads=4)
+    config.model.update(object_layers=2, edge_layers=1, num_decoder=2, frequency_bias=False)
     config.train.epochs = 12.0
     config.optim.update(name="adamw", lr=3e-3, lr_batch_size=None, weight_decay=0.05, clip_norm=1.0)
     config.optim.update(schedule="cosine", warmup_steps=50, warmup_start=0.0)

@@ -20,6 +20,8 @@ class Sampling:
     match_iou: float = 0.3
     overlap_only: bool = False
     """Whether, among detections, only boxes that overlap can be related."""
+    box_jitter: float = 0.0
+    """In training, the standard deviation of each box side's shift, as a share of the box's size."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,9 +103,15 @@ def training_example(scene: Scene, sampling: Sampling) -> Example:
 
     pairs = np.concatenate([positives[:, :2], negatives])
     predicates = np.concatenate([positives[:, 2], np.zeros(len(negatives), np.int64)])
+    objects = objects._replace(boxes=_jitter(objects.boxes, sampling.box_jitter))
     return Example(
         scene, "train", objects, pairs, predicates, (related | related.T)[pairs[:, 0], pairs[:, 1]]
     )
+
+
+def _jitter(boxes: np.ndarray, deviation: float) -> np.ndarray:
+    shares = np.random.normal(0, deviation, boxes.shape).clip(-0.45, 0.45)  # Sides must not cross.
+    return (boxes + shares * np.tile(boxes[:, 2:] - boxes[:, :2], 2)).astype(np.float32)
 
 
 def _candidates(scene: Scene, objects: Detections, sampling: Sampling) -> np.ndarray:

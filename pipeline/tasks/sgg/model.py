@@ -11,7 +11,7 @@ from pipeline.nn.transformer import mlp
 from pipeline.tasks.sgg import geometry
 from pipeline.tasks.sgg.appearance import Appearance
 from pipeline.tasks.sgg.backbone import Backbone
-from pipeline.tasks.sgg.context import Graph, Logits, TransformerHead
+from pipeline.tasks.sgg.context import Graph, Logits, PairLinear, TransformerHead
 from pipeline.tasks.sgg.squat import SquatHead
 from pipeline.tasks.sgg.statistics import Statistics
 
@@ -37,23 +37,27 @@ class SceneGraphModel(nn.Module):
         self.label_embedding = None if self.predicts_labels else nn.Embedding(classes, config.embed_dim)
         label_width = 0 if self.predicts_labels else config.embed_dim
         self.node_input = nn.Linear(appearance_width + _POSITION_WIDTHS[-1] + label_width, config.hidden_dim)
-        self.pair_geometry = mlp(geometry.PAIR_FEATURES, config.geometry_dim, config.mlp_dim)
+        self.pair_geometry = nn.Linear(geometry.PAIR_FEATURES, config.geometry_dim)
+        self.pair_objects = PairLinear(config.hidden_dim, config.geometry_dim)
+        self.pair_mlp = mlp(config.geometry_dim, config.mlp_dim)
         self.head = HEADS[config.head](config, classes, predicates, appearance_width)
         self.frequency_bias = nn.Parameter(statistics.frequency.clone()) if config.frequency_bias else None
 
     def forward(self, batch: Mapping[str, Any]) -> Logits:
         boxes, sizes, ends = batch["boxes"], batch["sizes"], batch["ends"]
-        unions = self.pair_geometry(geometry.pair_features(*boxes[ends].unbind(1), sizes[ends[:, 0]]))
-        appearance = boxes.new_zeros(len(boxes), 0)
+        appearance, union_appearance = boxes.new_zeros(len(boxes), 0), None
         if self.appearance is not None:
             appearance, union_appearance = self.appearance(batch)
-            unions = unions + union_appearance
         parts = [appearance, self.position(geometry.box_features(boxes, sizes))]
         labels = None
         if self.label_embedding is not None:
             labels = batch["labels"]
             parts.append(self.label_embedding(labels))
         nodes = self.node_input(torch.cat(parts, 1))
+        layout = self.pair_geometry(geometry.pair_features(*boxes[ends].unbind(1), sizes[ends[:, 0]]))
+        unions = self.pair_mlp((layout + self.pair_objects(nodes, nodes, ends)).relu())
+        if union_appearance is not None:
+            unions = unions + union_appearance
         logits = self.head(Graph(batch["objects"], batch["pairs"], ends, labels, appearance, nodes, unions))
         if self.frequency_bias is None:
             return logits

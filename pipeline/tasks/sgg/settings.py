@@ -36,7 +36,7 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
     (
         "at least 0 and below 1",
         lambda value: 0 <= value < 1,
-        "model.dropout model.appearance_dropout data.match_iou data.min_score",
+        "model.dropout model.appearance_dropout data.box_jitter data.match_iou data.min_score",
     ),
 ]
 

@@ -59,6 +59,9 @@ def read_corpus(root: Path, data: Any, tally: Tally) -> Corpus:
         else _select(scenes, chosen[split], tally)
         for split in chosen
     }
+    if "train" in members:  # A list may set images of the training file aside.
+        listed = {scene for split in chosen.keys() - members.keys() for scene in splits[split]}
+        splits["train"] = [scene for scene in splits["train"] if scene not in listed]
     unassigned = [part for part in parts.values() if part.source.split is None]
     splits = in_order(splits | _remaining_splits(unassigned, splits, data))
     return Corpus(name, [part.source for part in parts.values()], scenes, splits)

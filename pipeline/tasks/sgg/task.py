@@ -35,6 +35,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         config.data.positive_fraction,
         config.data.match_iou,
         config.data.overlap_only,
+        config.data.box_jitter,
     )
     features = None
     if data.uses_images:
