@@ -109,7 +109,21 @@ def get_config() -> ConfigDict:
     config.predict = ConfigDict()
     config.predict.pictures = 100
 
-    config.tune = ConfigDict()
-    config.tune.trials = 20
-    config.tune.engine = "optuna"
+    config.tune = tune = ConfigDict()  # docs/tuning.md describes these.
+    tune.space = "optimizer"  # Names in `spaces`, with commas between.
+    tune.spaces = ConfigDict()
+    tune.spaces.optimizer = (
+        ("optim.lr", "log_uniform", 1e-5, 1e-1),
+        ("optim.weight_decay", "log_uniform", 1e-5, 1e-1),
+    )
+    tune.trials = 20
+    tune.sampler = "tpe"
+    tune.epochs = 5  # The most that a trial trains, in epochs of `epoch_examples`.
+    tune.epoch_examples = 2000
+    tune.grace_epochs = 1
+    tune.reduction_factor = 3
+    tune.engine = "optuna"
+    tune.address = ""  # Of a Ray cluster. Empty starts Ray on this machine.
+    tune.cpus_per_trial = 1
+    tune.gpus_per_trial = placeholder(float)  # By default 1, if Ray has a GPU and `device` allows it.
     return config

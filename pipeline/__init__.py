@@ -20,6 +20,7 @@ _EXPORTS = {
     "pipeline.run.launch": ("init_distributed",),
     "pipeline.run.storage": ("restore", "save"),
     "pipeline.run.training": ("train",),
+    "pipeline.run.tuning.search": ("tune",),
 }
 _MODULES = {"optim": "pipeline.core.optim", "schedules": "pipeline.core.schedules"}
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

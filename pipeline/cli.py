@@ -22,6 +22,7 @@ purestep: pure, compiled training steps for PyTorch.
 
   purestep --config=CONFIG [--workdir=DIR] [--config.KEY=VALUE ...]     train, or resume
   purestep --mode=check   --config=CONFIG [--output=DIR]                read all data and draw samples
+  purestep --mode=tune    --config=CONFIG [--workdir=DIR]               search hyper-parameters, or resume
   purestep --mode=eval    --workdir=DIR [--data=PATH] [--split=val|test|all] [--output=DIR]
   purestep --mode=predict --workdir=DIR --data=PATH [--output=DIR]
   purestep --mode=replay  --workdir=DIR                                 explain a run that diverged
@@ -39,6 +40,7 @@ Exit status: 2 for bad input, 1 for a run that failed, 75 after saving on a sign
 MODES = {
     "train": (("config",), ("workdir",)),
     "check": (("config",), ("workdir", "output")),
+    "tune": (("config",), ("workdir",)),
     "eval": (("workdir",), ("config", "data", "split", "checkpoint", "output")),
     "predict": (("workdir", "data"), ("config", "checkpoint", "output")),
     "replay": (("workdir",), ("config",)),
@@ -140,6 +142,13 @@ def resolve_config(command: Command) -> "ConfigDict":
     return config
 
 
+def _training_flags(command: Command) -> list[str]:
+    """The flags that give the command's config to an ordinary run."""
+    overrides = [(key, text) for key, text in command.overrides if not key.startswith("tune.")]
+    written = [f"--config.{key}" if text is None else f"--config.{key}={text}" for key, text in overrides]
+    return [f"--config={command.config}", *written]
+
+
 def execute(command: Command) -> None:
     from pipeline.run import (
         checking,
@@ -158,6 +167,10 @@ def execute(command: Command) -> None:
         print(json.dumps(identity.to_json(config), indent=2))
     elif command.mode == "train":
         training.train(config, workdir, name=name)
+    elif command.mode == "tune":
+        from pipeline.run.tuning import search
+
+        search.tune(config, workdir, name=name, flags=_training_flags(command))
     elif command.mode == "check":
         checking.check(config, command.output or workdir or Path("runs") / f"{name}-check")
     elif command.mode == "eval":
@@ -190,7 +203,7 @@ def run(arguments: Sequence[str]) -> int:
     try:
         command = parse(arguments)
         # Before the slow imports, so that an early signal also ends in status 75.
-        with signals.deferred() if command.mode == "train" else contextlib.nullcontext():
+        with signals.deferred() if command.mode in ("train", "tune") else contextlib.nullcontext():
             execute(command)
     except signals.Interrupted:
         return signals.EXIT_TRY_AGAIN

@@ -110,5 +110,9 @@ def _content_of(leaf: Any) -> bytes:
     return repr(leaf).encode() if isinstance(leaf, int | float) else b""  # Text may be a path, and may move.
 
 
+def affects_results(key: str) -> bool:
+    return not patterns.matches(key, _NO_EFFECT)
+
+
 def _effective(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in flatten(config).items() if not patterns.matches(key, _NO_EFFECT)}
+    return {key: value for key, value in flatten(config).items() if affects_results(key)}

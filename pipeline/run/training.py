@@ -45,6 +45,7 @@ def train(
     *,
     name: str | None = None,
     on_evaluation: OnEvaluation | None = None,
+    val_only: bool = False,
 ) -> dict[str, Any]:
     """Trains, or resumes, and returns the content of results.json.
 
@@ -52,6 +53,7 @@ def train(
         workdir: By default, runs/<name>-<hash of the config and the data>.
         name: By default, the task's.
         on_evaluation: Called with the step and the monitored value; returning True ends the run there.
+        val_only: Leaves the test split and the baselines unscored, as a search must.
 
     Raises:
         InputError: The config, the data or the directory cannot be used.
@@ -66,7 +68,7 @@ def train(
         name = name or (config.task if isinstance(config.task, str) else "run")
         folder = Path(workdir or Path("runs") / f"{name}-{identity.run_hash(config, data_id)}").expanduser()
         try:
-            return _train(context, task, data_id, folder, owned, on_evaluation)
+            return _train(context, task, data_id, folder, owned, on_evaluation, val_only)
         except (signals.Interrupted, scoring.ScoringStopped):
             if team.leads:
                 last = max(checkpoints.steps_in(folder), default=0)
@@ -96,6 +98,7 @@ def _train(
     workdir: Path,
     owned: contextlib.ExitStack,
     on_evaluation: OnEvaluation | None,
+    val_only: bool,
 ) -> dict[str, Any]:
     config, team = context.config, context.team
     calendar = Calendar.of(config, task)
@@ -114,9 +117,8 @@ def _train(
     horizon = config.optim.horizon or (previous["horizon"] if previous else plan.total_steps)
     state, progress, by_name = _starting_point(context, task, plan, horizon, resumes=previous is not None)
     step = int(state.step)
-    if (step >= plan.total_steps or progress.stop_reason) and team.by_leader(
-        lambda: _has_results(workdir, step)
-    ):
+    ended = step >= plan.total_steps or bool(progress.stop_reason)
+    if ended and team.by_leader(lambda: _has_results(workdir, step)):
         longer = progress.stop_reason or "a larger train.steps or train.epochs continues it"
         log.info("The run in %s is already finished, at step %d: %s.", workdir, step, longer)
         return _conclude(context, workdir)
@@ -155,10 +157,9 @@ def _train(
     state = Loop(plan, state, progress, logbook, writer, on_evaluation).run(
         compiling.donating_step(bool(compiles))
     )
-    team.by_leader(lambda: writer and writer.wait())
     ending = f"Stopped early: {progress.stop_reason}." if progress.stop_reason else "Finished."
     log.info("%s %d steps took %s.", ending, int(state.step), console.duration(progress.seconds))
-    _score_best(context, state, plan, progress, logbook)
+    _score_best(context, state, plan, progress, logbook, val_only)
     return _conclude(context, workdir)
 
 
@@ -216,7 +217,12 @@ def _announce(context: Context, state: TrainState, plan: Plan, horizon: int, com
 
 
 def _score_best(
-    context: Context, state: TrainState, plan: Plan, progress: Progress, logbook: writers.Logbook | None
+    context: Context,
+    state: TrainState,
+    plan: Plan,
+    progress: Progress,
+    logbook: writers.Logbook | None,
+    val_only: bool,
 ) -> None:
     """Scores validation, and for the only time test, with the best checkpoint and the baselines."""
     last_step = int(state.step)
@@ -224,8 +230,11 @@ def _score_best(
         best = resuming.find_together(plan.workdir, "best", context.team, set_aside=True)
         state = storage.adopt(best.path, best.tensors, best.meta, like=state) if best else state
     state = gather_state(state)
-    names = [*building.split_names(state.task, "val"), *building.split_names(state.task, "test")]
-    scores = {name: scoring.score_split(state, name, context.config, with_baselines=True) for name in names}
+    names = building.split_names(state.task, "val")
+    names += [] if val_only else building.split_names(state.task, "test")
+    scores = {
+        name: scoring.score_split(state, name, context.config, with_baselines=not val_only) for name in names
+    }
     if logbook:
         results = report.by_split(scores)
         for split in [split for split in results if split.startswith("test")]:

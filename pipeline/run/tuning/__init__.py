@@ -1,0 +1,1 @@
+"""Hyper-parameter search. `search.tune` is the way in; docs/tuning.md is the manual."""
