@@ -86,28 +86,65 @@ def _full() -> ConfigDict:
     config.optim.update(schedule="plateau", warmup_steps=500, warmup_start=0.1, gamma=0.1, plateau_patience=2)
     config.monitor.update(metric="F1", mode="max")
     config.predict.top_k = 100
+    config.tune.update(trials=50, epochs=5, epoch_examples=2000)
+    config.tune.spaces = _spaces(config.model, sgd_lr=(1e-3, 1e-1), resolutions=(5, 7, 9))
     return config
 
 
 def _small() -> ConfigDict:
     config = _full()
-    config.data.update(batch_size=16, eval_batch_size=16, num_workers=0, cache_gb=20.0)
-    config.data.update(pairs_per_image=128, positive_fraction=0.5, max_detections=30, overlap_only=False)
-    config.model.update(backbone="resnet18.a1_in1k", image_size=480, map_channels=32, detector_size=640)
-    config.model.update(pooler_resolution=3, roi_channels=16, appearance_dropout=0.3)
-    config.model.update(mlp_dim=128, geometry_dim=128, embed_dim=32, hidden_dim=64, ffn_dim=128, heads=4)
-    config.model.update(object_layers=2, edge_layers=1, num_decoder=2, frequency_bias=False)
-    config.train.epochs = 12.0
-    config.optim.update(name="adamw", lr=3e-3, lr_batch_size=None, weight_decay=0.05, clip_norm=1.0)
+    data, model = config.data, config.model
+    data.update(batch_size=16, eval_batch_size=16, num_workers=0, cache_gb=20.0)
+    data.update(pairs_per_image=96, positive_fraction=0.5, box_jitter=0.05)
+    data.update(max_detections=30, overlap_only=False)
+    model.update(backbone="resnet18.a1_in1k", image_size=480, map_channels=32, detector_size=640)
+    model.update(pooler_resolution=3, roi_channels=16, appearance_dropout=0.7)
+    model.update(mlp_dim=128, geometry_dim=128, embed_dim=32, hidden_dim=64, ffn_dim=128, heads=4)
+    model.update(object_layers=2, edge_layers=1, num_decoder=2, pre_norm=True)
+    model.frequency_bias = False  # Counted from a few thousand images, the table overfits.
+    config.train.epochs = 14.0
+    config.optim.update(name="adamw", lr=5e-3, lr_batch_size=None, weight_decay=0.1, clip_norm=1.0)
     config.optim.update(schedule="cosine", warmup_steps=50, warmup_start=0.0)
+    config.tune.update(trials=20, epochs=9, epoch_examples=1000)
+    config.tune.spaces = _spaces(config.model, sgd_lr=(1e-2, 1.0), resolutions=(3, 5, 7))
     return config
 
 
 def _demo() -> ConfigDict:
     config = _small()
-    config.data.demo_images = 500
+    config.data.update(demo_images=500, box_jitter=0.0)
     config.model.update(backbone="test_resnet", backbone_weights="random", image_size=128, levels=5)
     config.model.update(map_channels=8, appearance_dropout=0.0, dropout=0.0, object_layers=1)
-    config.train.update(epochs=10.0, eval_every_epochs=2.0, log_every=20)
-    config.optim.warmup_steps = 20
+    config.train.update(epochs=8.0, eval_every_epochs=2.0, log_every=20)
+    config.optim.update(lr=3e-3, warmup_steps=20)
+    config.tune.update(trials=16, epochs=5, epoch_examples=320)
     return config
+
+
+def _spaces(model: ConfigDict, sgd_lr: tuple[float, float], resolutions: tuple[int, ...]) -> ConfigDict:
+    """What `--mode=tune` can search. The widths are multiples of the preset's own."""
+    sgd, adamw = {"optim.name": "sgd"}, {"optim.name": "adamw"}
+    spaces = ConfigDict()
+    spaces.optimizer = (
+        ("optim.name", "choice", ("sgd", "adamw")),
+        ("optim.lr", "log_uniform", *sgd_lr, sgd),
+        ("optim.momentum", "uniform", 0.5, 0.95, sgd),
+        ("optim.lr", "log_uniform", 1e-5, 1e-1, adamw),
+        ("optim.weight_decay", "log_uniform", 1e-5, 1e-1, adamw),
+    )
+    spaces.width = (
+        ("model.mlp_dim", "choice", tuple(model.mlp_dim * share // 4 for share in (1, 2, 4, 8))),
+        ("model.hidden_dim", "choice", tuple(model.hidden_dim * share // 2 for share in (1, 2, 4, 8))),
+    )
+    spaces.pooler = (
+        ("model.pooler_resolution", "choice", resolutions),
+        ("model.sampling_ratio", "int", 0, 3),
+    )
+    spaces.squat = (
+        ("model.head", "choice", ("squat",)),
+        ("model.num_decoder", "int", 1, 5),
+        ("model.rho", "uniform", 0.1, 0.9),
+        ("model.beta", "uniform", 0.1, 0.9),
+        ("model.pre_norm", "choice", (False, True)),
+    )
+    return spaces

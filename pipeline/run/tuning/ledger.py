@@ -96,10 +96,10 @@ class Ledger:
             trial.evaluations.append((step, value if finite else None))
             trial.steps, trial.crashes, epoch = step, 0, len(trial.evaluations)
             settings = self.config.tune
-            if epoch < settings.epochs and (
-                prunes(epoch, self.sign * value) if finite else epoch >= settings.grace_epochs
-            ):
-                trial.pruned_at = step
+            if epoch < settings.epochs:
+                lags = prunes(epoch, self.sign * value) if finite else epoch >= settings.grace_epochs
+                # The config as given is the yardstick, so it runs out even if others have overtaken it.
+                trial.pruned_at = step if lags and trial.number else None
         self.save(trial)
         return step == trial.pruned_at
 

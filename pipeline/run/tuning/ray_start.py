@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import signal
 import site
 import sys
@@ -17,6 +18,7 @@ from pipeline.run import signals
 
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AIR_NEW_OUTPUT": "0",  # The new output cannot be silenced.
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",  # A trial keeps its own logs.
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -25,6 +27,8 @@ _SETTINGS = {
 }
 # Despite its name it holds on Linux too, where Ray would otherwise look up and bind an outward address.
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+# Keeps other users of the machine out. Ray caches a token, so each start in a process needs the same.
+_TOKEN = secrets.token_hex(32)
 _OBJECT_STORE_BYTES = 128 * 2**20  # Only configs and reports pass through it.
 
 
@@ -40,8 +44,9 @@ def connected(address: str) -> Iterator[bool]:
         with _environment(**_SETTINGS):
             yield False
         return
+    local = {**_LOOPBACK_ONLY, "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
     with (
-        _environment(**_SETTINGS, **({} if address else _LOOPBACK_ONLY)),
+        _environment(**_SETTINGS, **({} if address else local)),
         tempfile.TemporaryDirectory(prefix="purestep-ray-") as home,
     ):
         import ray
