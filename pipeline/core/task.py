@@ -120,6 +120,8 @@ class Task:
     """(examples, outputs of `eval_step`) -> one JSON record for each example; its "id" names its picture."""
     draw_fn: Callable[[Any, Mapping[str, Any] | None], Any] | None = None
     """(example, its record, or None for its labels) -> a PIL image."""
+    files_fn: Callable[[Mapping[str, Any]], Mapping[str, str]] | None = None
+    """Record -> file name -> text. Predict writes them under files/, for tools that want another format."""
 
     # Kept with the run.
     assets: Mapping[str, Any] = field(default_factory=dict)

@@ -3,7 +3,8 @@
 import contextlib
 import json
 import logging
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,14 @@ def predict(
             return path
         output.mkdir(parents=True, exist_ok=True)
         partial, count, drawn = output / ".predictions.json.partial", 0, 0
+        names: set[str] = set()
         try:
             with partial.open("w", encoding="utf-8") as file:
                 file.write("[")
                 for count, (record, picture) in enumerate(results, start=1):
                     file.write(("\n" if count == 1 else ",\n") + json.dumps(record, ensure_ascii=False))
+                    if state.task.files_fn:
+                        _write_files(state.task.files_fn(record), output / "files", names)
                     if picture is not None:
                         label = Path(str(record.get("id", ""))).stem
                         pictures.save_picture(picture, output / "pictures", f"{count - 1:05d}_{label}")
@@ -51,7 +55,20 @@ def predict(
             partial.unlink(missing_ok=True)
         more = " (predict.pictures sets how many)" if 0 < drawn < count else ""
         log.info("Wrote %d predictions to %s, and %d pictures beside it%s.", count, path, drawn, more)
+        if names:
+            log.info("Wrote %d more files to %s.", len(names), output / "files")
     return path
+
+
+def _write_files(texts: Mapping[str, str], folder: Path, taken: set[str]) -> None:
+    """Names come from the data, so none may leave the folder or replace another record's file."""
+    folder.mkdir(exist_ok=True)
+    for wanted, text in texts.items():
+        name = re.sub(r"[/\\:\0]", "_", wanted).lstrip(".") or "_"
+        if name.casefold() in taken:
+            raise InputError(f"Two predictions would both be written to {folder / name}. Rename one input.")
+        taken.add(name.casefold())
+        (folder / name).write_text(text, encoding="utf-8", newline="")
 
 
 def _results(context: Context, state: TrainState) -> Iterator[tuple[dict[str, Any], Any]]:
