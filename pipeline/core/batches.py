@@ -1,5 +1,6 @@
 """Batches as trees of tensors: counting, splitting and moving them."""
 
+import itertools
 from collections import UserDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,7 +57,7 @@ def take_rows(tree: Any, start: int, stop: int) -> Any:
 def even_bounds(size: int, parts: int) -> list[tuple[int, int]]:
     """Consecutive (start, stop) ranges that cover `size` and differ in length by at most one."""
     edges = [-(-size * part // parts) for part in range(parts + 1)]
-    return list(zip(edges[:-1], edges[1:], strict=True))
+    return list(itertools.pairwise(edges))
 
 
 def micro_batches(batch: Batch, accum_steps: int) -> Sequence[Batch]:

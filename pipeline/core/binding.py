@@ -106,7 +106,7 @@ def _train_flags(model: nn.Module, frozen_ids: set[int]) -> tuple[bool, ...]:
     flags = {module: module.training for module in modules}
     _set_flags(modules, previous)
     for module in modules if frozen_ids else ():
-        weights = list(module.parameters()) or list(module.buffers())
+        weights: Sequence[Tensor] = [*module.parameters()] or [*module.buffers()]
         if weights and all(id(weight) in frozen_ids for weight in weights):
             flags.update(dict.fromkeys(module.modules(), False))
     return tuple(flags.values())

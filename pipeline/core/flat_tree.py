@@ -43,7 +43,7 @@ def describe(leaf: Any) -> Hashable:
     if not isinstance(leaf, _PLAIN):
         remedy = "; pass dict(batch)" if isinstance(leaf, UserDict) else ""
         raise modes.UntraceableError(f"a {type(leaf).__name__} is not a tree of tensors{remedy}")
-    return type(leaf), leaf
+    return type(leaf).__name__, leaf
 
 
 def state_leaves(state: TrainState) -> list[Tensor]:

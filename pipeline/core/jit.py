@@ -124,7 +124,7 @@ class Jitted:
         return result
 
     def _state_kind(self, state: TrainState, tensors: list[Tensor]) -> int:
-        """A number for the state's structure and shapes. A donated state keeps its tensors, and its number."""
+        """A number for the state's structure and shapes. A donated state is recognised by its tensors."""
         parts = (state.task, state.optimizer, state.settings, *tensors[1:])
         last_parts, kind = self._last_state
         if len(parts) != len(last_parts) or not all(map(operator.is_, parts, last_parts)):

@@ -37,7 +37,7 @@ def read_loss(output: Any) -> Values:
         raise InputError("loss_fn returned no terms.")
     if "loss" in terms and len(terms) > 1:
         raise InputError(
-            f"loss_fn returned {listed(terms)}. The terms of a dict are added up, so none may be named 'loss'. "
+            f"loss_fn returned {listed(terms)}. A dict's terms are added up, so none may be named 'loss'. "
             "For values that are only logged, return pipeline.Loss(loss, metrics={...})."
         )
     taken = (loss.metrics.keys() & (STEP_METRICS | terms.keys())) | (terms.keys() & STEP_METRICS - {"loss"})

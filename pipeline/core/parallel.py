@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from pipeline.core import modes
+
 BUCKET_BYTES = 64 * 2**20
 
 
@@ -38,10 +40,12 @@ def sum_one(tensor: Tensor) -> Tensor:
 
 def sum_all(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Each tensor summed over the processes, sent in a few large buckets."""
-    flat = _exchange(
-        tensors, lambda bucket: torch.ops._c10d_functional.all_reduce_(bucket, "sum", _group_name())
-    )
-    return [part.view(tensor.shape) for part, tensor in zip(flat, tensors, strict=True)]
+    return _same_shapes(tensors, "all_reduce", "sum")
+
+
+def from_first(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Rank 0's value of each tensor."""
+    return _same_shapes(tensors, "broadcast", 0)
 
 
 def gather_all(tensors: Sequence[Tensor], size: int) -> list[Tensor]:
@@ -50,9 +54,10 @@ def gather_all(tensors: Sequence[Tensor], size: int) -> list[Tensor]:
     return _exchange(tensors, lambda bucket: gather(bucket[None], size, _group_name()))
 
 
-def from_first(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Rank 0's value of each tensor."""
-    flat = _exchange(tensors, lambda bucket: torch.ops._c10d_functional.broadcast_(bucket, 0, _group_name()))
+def _same_shapes(tensors: Sequence[Tensor], name: str, argument: str | int) -> list[Tensor]:
+    # A bucket is a fresh copy, so it may be overwritten. In a graph, that is for the compiler to find.
+    collective = getattr(torch.ops._c10d_functional, name if modes.is_tracing() else f"{name}_")
+    flat = _exchange(tensors, lambda bucket: collective(bucket, argument, _group_name()))
     return [part.view(tensor.shape) for part, tensor in zip(flat, tensors, strict=True)]
 
 

@@ -41,7 +41,7 @@ def warmup(schedule: Schedule, *, steps: int, start: float = 0.0) -> Schedule:
 def warmup_cosine(
     peak: float = 1.0, *, total_steps: int, warmup_steps: int = 0, start: float = 0.0, floor: float = 0.0
 ) -> Schedule:
-    """A line from `start` to `peak`, then half a cosine that is measured from update 0 and ends at `floor`."""
+    """A line from `start` to `peak`, then half a cosine that runs from update 0 and ends at `floor`."""
 
     def schedule(count: Tensor) -> Tensor:
         time = _time(count)

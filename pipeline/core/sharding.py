@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from pipeline.core import shards
@@ -14,7 +15,13 @@ def gather_state(state: TrainState) -> TrainState:
     group = state.settings.parallel
     if not group.sharded:
         return state
-    return _convert(state, lambda tensors: shards.join(tensors, state.params, group), sharded=False)
+
+    def join(shares: dict[str, Tensor]) -> dict[str, Tensor]:
+        wholes = {name: torch.empty_like(state.params[name]) for name in shares}
+        shards.join_into(wholes, shares, group)
+        return wholes
+
+    return _convert(state, join, sharded=False)
 
 
 def shard_state(state: TrainState) -> TrainState:

@@ -19,10 +19,8 @@ def take(tensors: Mapping[str, Tensor], group: DataParallel) -> dict[str, Tensor
     return shares
 
 
-def join(shares: Mapping[str, Tensor], like: Mapping[str, Tensor], group: DataParallel) -> dict[str, Tensor]:
-    """The whole tensors, shaped as in `like`. Every process must call it."""
-    gathered = parallel.gather_all(list(shares.values()), group.size)
-    return {
-        name: rows.reshape(-1)[: like[name].numel()].view(like[name].shape)
-        for name, rows in zip(shares, gathered, strict=True)
-    }
+def join_into(wholes: Mapping[str, Tensor], shares: Mapping[str, Tensor], group: DataParallel) -> None:
+    """Overwrites each whole tensor with the shares of all processes. Every process must call it."""
+    for name, rows in zip(shares, parallel.gather_all(list(shares.values()), group.size), strict=True):
+        whole = wholes[name]
+        whole.copy_(rows.reshape(-1)[: whole.numel()].view(whole.shape))

@@ -100,7 +100,7 @@ class TrainState:
 
     def __repr__(self) -> str:
         count = sum(param.numel() for param in self.params.values())
-        return f"TrainState(step={self.step.tolist()}, {count:,} parameters, {self.optimizer.name}, {self.device})"
+        return f"TrainState(step={self.step.tolist()}, {count:,} parameters on {self.device})"
 
 
 CHANGING_FIELDS = ("step", "rng", "params", "buffers", "opt_state", "ema", "loss_scale", "counters", "carry")

@@ -71,13 +71,15 @@ def with_tensors(like: TrainState, tensors: Mapping[str, Tensor], source: str) -
     )
 
 
-def require_same_layout(found: Mapping[str, Tensor], expected: Mapping[str, Tensor], source: str) -> None:
+def require_same_layout(
+    found: Mapping[str, Tensor], expected: Mapping[str, Tensor], source: str, target: str = "the state"
+) -> None:
     """Refuses a missing or extra name and another shape or dtype, by name."""
     problems = []
     if missing := [name for name in expected if name not in found]:
         problems.append(f"it lacks {listed(missing)}")
     if extra := [name for name in found if name not in expected]:
-        problems.append(f"the state has no {listed(extra)}")
+        problems.append(f"{target} has no {listed(extra)}")
     if changed := [
         f"{name} is {_layout(found[name])}, not {_layout(tensor)}"
         for name, tensor in expected.items()
@@ -85,7 +87,7 @@ def require_same_layout(found: Mapping[str, Tensor], expected: Mapping[str, Tens
     ]:
         problems.append(listed(changed, limit=4))
     if problems:
-        raise InputError(f"{source} does not fit the state: {'; '.join(problems)}.")
+        raise InputError(f"{source} does not fit {target}: {'; '.join(problems)}.")
 
 
 def _layout(tensor: Tensor) -> str:

@@ -15,6 +15,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.core import modes
+from pipeline.core.raw import raw_bytes
+from pipeline.core.recurrent_ops import OpaqueRecurrence
 
 FlatFn = Callable[..., Sequence[Tensor]]
 Backend = Callable[[torch.fx.GraphModule, list[Tensor]], FlatFn]
@@ -30,7 +32,7 @@ class _RefuseHiddenState(TorchDispatchMode):
         kwargs = kwargs or {}
         # These keep a workspace for their backward pass only when autograd is recording.
         if func.overloadpacket in (torch.ops.aten.mkldnn_rnn_layer, torch.ops.aten._cudnn_rnn):
-            raise modes.UntraceableError("torch's fused recurrent layers cannot be traced")
+            raise modes.UntraceableError("packed or checkpointed recurrent layers cannot be traced")
         # Recomputation redraws from a saved generator state.
         if torch._C._current_graph_task_id() != -1 and _draws(func, args, kwargs):
             raise modes.UntraceableError("activation checkpointing recomputes a part that has dropout")
@@ -53,7 +55,7 @@ def trace(fn: FlatFn, inputs: Sequence[Tensor]) -> torch.fx.GraphModule:
     before = _host_random_state()
 
     def run(*tensors: Tensor) -> list[Tensor]:
-        with _RefuseHiddenState():
+        with _RefuseHiddenState(), OpaqueRecurrence():
             return list(fn(*tensors))
 
     # The Python dispatcher swaps BatchNorm's operators for ones that declare the statistics they change.
@@ -72,7 +74,7 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> FlatFn:
     key = _fingerprint(graph, inputs)
     if key not in _shared:
         with torch.no_grad():
-            _shared[key] = compile_graph(graph, inputs)
+            _shared[key] = compile_graph(graph, [*inputs])
         if len(_shared) > _SHARED_LIMIT:
             _shared.popitem(last=False)
     return _shared[key]
@@ -87,6 +89,8 @@ BACKENDS: dict[str, Backend] = {"inductor": inductor, "fx": lambda graph, inputs
 
 def stays_on_gpu(graph: torch.fx.GraphModule) -> bool:
     """Whether a CUDA graph can hold all of it: none would replay work done on the host."""
+    if any(torch.Tag.cudagraph_unsafe in getattr(node.target, "tags", ()) for node in graph.graph.nodes):
+        return False
     values = pytree.tree_leaves([node.meta.get("val") for node in graph.graph.nodes if node.users])
     return not any(
         isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
@@ -104,7 +108,7 @@ def _fingerprint(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> str:
         constant = getattr(graph, node.target)
         if isinstance(constant, Tensor):
             digest.update(repr((constant.shape, constant.dtype)).encode())
-            digest.update(constant.detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+            digest.update(raw_bytes(constant))
         else:
             digest.update(str(id(constant)).encode())
     return digest.hexdigest()

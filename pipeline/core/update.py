@@ -49,8 +49,7 @@ def overwrite(state: TrainState, grads: Grads, aux: Aux) -> dict[str, Tensor]:
         params, grads, state.opt_state, settings.param_groups, metrics["grad_norm"], apply
     )
     if group.sharded:
-        for name, whole in shards.join(params, state.params, group).items():
-            state.params[name].copy_(whole)
+        shards.join_into(state.params, params, group)
     _overwrite_buffers(state, aux["buffers"], apply)
     if state.ema:
         _overwrite_averages(state, params, apply)

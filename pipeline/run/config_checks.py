@@ -22,16 +22,17 @@ _CHOICES = {
 _RANGES: Mapping[str, tuple[Callable[[float], bool], str]] = {
     "positive": (
         lambda value: 0 < value < math.inf,
-        """data.batch_size data.eval_batch_size train.steps train.epochs train.epoch_steps train.epoch_examples
-        train.accum_steps train.log_every optim.lr_batch_size optim.horizon optim.step_epochs optim.gamma
-        guard.max_bad_steps parallel.timeout_seconds""",
+        """data.batch_size data.eval_batch_size train.steps train.epochs train.epoch_steps
+        train.epoch_examples train.accum_steps train.log_every optim.lr_batch_size optim.horizon
+        optim.step_epochs optim.gamma guard.max_bad_steps parallel.timeout_seconds""",
     ),
     "zero or more": (
         lambda value: 0 <= value < 2**63,
         """seed data.num_workers data.cache_gb train.eval_every train.eval_every_epochs optim.lr optim.eps
-        optim.weight_decay optim.clip_norm optim.warmup_steps optim.plateau_patience optim.plateau_threshold
-        guard.max_loss_after monitor.patience checkpoint.every checkpoint.every_epochs checkpoint.every_minutes
-        checkpoint.keep log.pictures log.profile_steps predict.pictures""",
+        optim.weight_decay optim.clip_norm optim.warmup_steps optim.plateau_patience
+        optim.plateau_threshold guard.max_loss_after monitor.patience checkpoint.every
+        checkpoint.every_epochs checkpoint.every_minutes checkpoint.keep log.pictures log.profile_steps
+        predict.pictures""",
     ),
     "at least 0 and below 1": (lambda value: 0 <= value < 1, "optim.momentum optim.ema_decay model.dropout"),
     "between 0 and 1": (

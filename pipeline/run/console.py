@@ -46,7 +46,7 @@ class _Backlog(logging.Handler):
 
 @contextlib.contextmanager
 def speaking(verbosity: str, leads: bool = True) -> Iterator[Callable[[Path], None]]:
-    """Shows the package's messages and warnings. Yields a function that also starts writing them to a file."""
+    """Shows the package's messages and warnings. Yields a function that sends them to a file too."""
     level = logging.getLevelNamesMapping()[verbosity.upper()] if leads else logging.ERROR
     backlog = _Backlog()
 

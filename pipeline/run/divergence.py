@@ -70,8 +70,8 @@ class Watch:
             save_file(tensors, folder / f"batch_{rank}.safetensors")
         own_task = "" if isinstance(self._config.task, str) else f" {rundir.config_flag()}"
         raise DivergedError(
-            f"Stopped at step {int(state.step) + 1}: {self._limit} steps in a row had a non-finite or too large loss "
-            f"or gradient (the last loss: {loss:.4g}). None was applied. A lower optim.lr often helps.\n"
+            f"Stopped at step {int(state.step) + 1}: {self._limit} steps in a row had a non-finite or too "
+            f"large loss or gradient (the last loss: {loss:.4g}). None was applied; try a lower optim.lr.\n"
             f"The state and the batch are in {folder}. To find the operation at fault:\n"
             f"  {rundir.program()} --mode=replay --workdir={shlex.quote(str(self._workdir))}{own_task}"
         )

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 
 from pipeline.core import patterns
 from pipeline.core.errors import InputError
+from pipeline.core.raw import raw_bytes
 from pipeline.data import order
 from pipeline.run.config_files import flatten
 
@@ -31,7 +32,7 @@ _NO_EFFECT = (
         "data.detections",
     ),  # Known by content.
 )
-_FREE_ON_RESUME = ("train.steps", "train.epochs", "optim.horizon", "init_from", "init_exclude")
+_FREE_ON_RESUME = ("train.steps", "train.epochs", "optim.horizon", "init_*")
 _SAMPLED_EXAMPLES = 16
 
 
@@ -104,7 +105,7 @@ def sample_digest(splits: Mapping[str, Any]) -> str:
 
 def _content_of(leaf: Any) -> bytes:
     if isinstance(leaf, torch.Tensor):
-        return leaf.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+        return bytes(raw_bytes(leaf))
     if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object:
         return leaf.tobytes()
     return repr(leaf).encode() if isinstance(leaf, int | float) else b""  # Text may be a path, and may move.

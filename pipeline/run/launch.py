@@ -92,7 +92,7 @@ def init_distributed(
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         except (dist.DistError, ValueError) as error:
             raise RunError(
-                f"Rank {placement.rank} of {placement.size} could not meet the others at {placement.address}: "
+                f"Rank {placement.rank} of {placement.size} could not join at {placement.address}: "
                 f"{str(error).splitlines()[0]}"
             ) from error
     group = DataParallel.current()

@@ -25,7 +25,7 @@ from pipeline.run.team import Team
 
 @dataclass
 class _Jobs(Dataset[Any]):
-    """Calls a function of a number in a worker. An InputError travels back as a value, without a traceback."""
+    """Calls a function of a number in a worker. An InputError returns as a value, with no traceback."""
 
     fn: Callable[[int], Any]
 

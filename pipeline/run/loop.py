@@ -122,6 +122,7 @@ class Loop:
                 if overdue or self.step == checkpoint_due:
                     self.save_once()
                     checkpoint_due = plan.next_checkpoint(self.step)
+        self.finish_writing()
         return self.state
 
     def take_step(self, step_fn: Jitted, batches: Iterator[Batch], watch: divergence.Watch) -> None:
@@ -183,8 +184,8 @@ class Loop:
             for index, picture in enumerate(drawn):
                 self.logbook.picture(self.step, f"predictions/{index}", picture)
                 pictures.save_picture(picture, self.plan.workdir / "pictures", f"val_{index}")
-        if split := monitored_split(config, task):
-            self.follow(results[split][config.monitor.metric])
+        if monitored := monitored_split(config, task):
+            self.follow(results[monitored][config.monitor.metric])
         self.progress.evaluated_step = self.step
         ended = self.step >= self.plan.total_steps or self.progress.stop_reason
         if ended or self.step in (self.progress.monitor.best_step, self.saved_step):
@@ -238,5 +239,9 @@ class Loop:
 
     def interrupt(self) -> None:
         self.save_once()
-        self.team.by_leader(lambda: self.writer and self.writer.wait())
+        self.finish_writing()
         raise signals.Interrupted
+
+    def finish_writing(self) -> None:
+        """All processes wait, or a launcher would end the writer when the first of them exits."""
+        self.team.by_leader(lambda: self.writer.wait() if self.writer else None)

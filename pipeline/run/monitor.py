@@ -55,9 +55,7 @@ def monitored_split(config: ConfigDict, task: Task) -> str | None:
     names, wanted = split_names(task, "val"), config.monitor.split
     if not names or config.monitor.metric in ("none", ""):
         if config.optim.schedule == "plateau":
-            raise InputError(
-                "config.optim.schedule=plateau needs a validation split and a monitor.metric. Choose another schedule."
-            )
+            raise InputError("config.optim.schedule=plateau needs a validation split and a monitor.metric.")
         return None
     if wanted and wanted not in names and f"val/{wanted}" not in names:
         raise InputError(

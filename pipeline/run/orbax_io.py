@@ -1,9 +1,11 @@
 """Named tensors and JSON to and from one Orbax directory, with the checks that Orbax leaves out."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
+import sys
 import tempfile
 import warnings
 import zlib
@@ -17,6 +19,7 @@ from torch import Tensor
 
 from pipeline.core import state_tree
 from pipeline.core.errors import InputError, RunError, listed
+from pipeline.core.raw import raw_bytes
 
 FORMAT_VERSION = 1
 
@@ -26,11 +29,10 @@ class DamagedCheckpointError(InputError):
 
 
 def describe(tensor: Tensor) -> dict[str, Any]:
-    data = tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
     return {
         "shape": list(tensor.shape),
         "dtype": str(tensor.dtype).removeprefix("torch."),
-        "crc32": zlib.crc32(data),
+        "crc32": zlib.crc32(raw_bytes(tensor)),
     }
 
 
@@ -89,6 +91,7 @@ def read(directory: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     except (MemoryError, ImportError, PermissionError):
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds.
+        _ignore_abandoned_reads()
         if "PERMISSION_DENIED" in str(error):
             raise PermissionError(f"No permission to read {directory}.") from error
         raise DamagedCheckpointError(
@@ -118,6 +121,18 @@ def read_tree(directory: Path) -> Any:
         layout = reader.metadata(path).item_metadata.tree
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)
         return reader.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+
+
+@functools.cache
+def _ignore_abandoned_reads() -> None:
+    """After one read fails, the others finish late, and each would print a traceback about a closed loop."""
+    previous = sys.unraisablehook
+
+    def hook(event: Any) -> None:
+        if event.object is not None or str(event.exc_value) != "Event loop is closed":
+            previous(event)
+
+    sys.unraisablehook = hook
 
 
 def import_orbax() -> Any:

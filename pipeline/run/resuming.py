@@ -62,7 +62,7 @@ def find_together(workdir: Path, which: str, team: Team, *, set_aside: bool) -> 
         return found[0].path if found[0] else None
 
     path = team.by_leader(find)
-    return found[0] if found else path and checkpoints.read(path)
+    return found[0] if found else checkpoints.read(path) if path else None
 
 
 def _source_checkpoint(config: ConfigDict) -> Path:

@@ -43,7 +43,9 @@ def score_split(
     The state must not be sharded. All processes call it, and all get the same result.
     """
     team, task = Team.of(state.settings.parallel), state.task
-    ema, with_loss = uses_ema(config), config.monitor.metric == "loss"
+    # A task that brings all of its own scoring pays for a second pass, for the loss, only on request.
+    scores_itself = task.eval_fn and task.score_fn and task.summarize_fn
+    ema, with_loss = uses_ema(config), not scores_itself or config.monitor.metric == "loss"
     contenders = {MODEL: _scorer(state, ema, with_loss)}
     if config.monitor.both_weights:
         contenders["raw" if ema else "ema"] = _scorer(state, not ema, with_loss)
@@ -71,7 +73,6 @@ def score_split(
 
 def _scorer(state: TrainState, ema: bool, with_loss: bool) -> Callable[[Batch], Totals]:
     task = state.task
-    with_loss = with_loss or task.eval_fn is None or task.score_fn is None
 
     def score(batch: Batch) -> Totals:
         totals: Totals = {"examples": float(losses.count(task, batch)[losses.EXAMPLES])}
@@ -117,6 +118,8 @@ def _add(totals: Totals, more: Mapping[str, Any]) -> None:
             _add(totals.setdefault(key, {}), value)
         elif isinstance(value, list):
             totals.setdefault(key, []).extend(value)
+        elif np.shape(totals.get(key, value)) != np.shape(value):
+            raise InputError(f"score_fn's {key!r} changes shape between batches. Sum it, or return a list.")
         else:
             totals[key] = totals[key] + value if key in totals else value
 

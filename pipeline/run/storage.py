@@ -21,7 +21,7 @@ from pipeline.run.team import Team
 
 FROZEN = "frozen."
 RUN_FROZEN_FOLDER = "frozen"
-_ITEMS = ("state", "meta", "_CHECKPOINT_METADATA")
+_ITEMS = ("state", "meta", "_CHECKPOINT_METADATA", "commit_success.txt")
 
 
 def save(directory: str | os.PathLike[str], state: TrainState) -> None:
@@ -127,8 +127,8 @@ def frozen_weights(
     stored = stored_frozen(directory, tensors, meta)
     if lost := [name for name in differing if name not in stored]:
         raise InputError(
-            f"The checkpoint {directory} was trained on other pretrained weights: {listed(lost, limit=4)} differ. "
-            "Use the pretrained model that the run's config names."
+            f"The checkpoint {directory} was trained on other pretrained weights: "
+            f"{listed(lost, limit=4)} differ. Use the pretrained model that the run's config names."
         )
     state_tree.require_same_layout(
         {name: stored[name] for name in differing}, differing, f"The checkpoint {directory}"

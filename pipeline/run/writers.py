@@ -102,7 +102,7 @@ class Logbook:
     """metrics.jsonl and the optional writers. On opening, it forgets the rows after the checkpoint's."""
 
     def __init__(self, workdir: Path, config: ConfigDict, step: int, rows: int, redoes_step: bool) -> None:
-        """`rows` were written when the checkpoint at `step` was; `redoes_step` if its evaluation is to come."""
+        """The checkpoint at `step` counted `rows`; `redoes_step` if its evaluation is still to come."""
         path = workdir / "metrics.jsonl"
         path.touch()
         self._file = path.open("r+b")

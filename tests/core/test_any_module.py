@@ -134,7 +134,6 @@ MODELS = {
     "timm": tiny_timm,
 }
 UNTRACEABLE = {
-    "lstm": "recurrent layers",
     "growing buffer": "changes shape",
     "branch on data": "reads a tensor's value",
 }

@@ -1,0 +1,128 @@
+"""torch's LSTM, GRU and RNN layers as two nodes of a traced step: one forward and one backward.
+
+Traced as they are, they unroll into a node for each time step, or reach fused kernels that keep their
+workspace only while autograd records. So the forward operator runs the layer under autograd after all, and
+hangs the recording on the memory of a one-byte ticket that the graph hands to the backward operator. The
+recording goes when the ticket does, and a backward operator that finds none computes it again.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+_KINDS = {getattr(torch, kind): kind for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
+_RECORDING = "purestep_recording"
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
+
+def _state_count(kind: str) -> int:
+    return 2 if kind == "lstm" else 1
+
+
+@contextlib.contextmanager
+def _autograd_on() -> Iterator[None]:
+    """An operator's kernel runs with autograd switched off in the dispatcher, whatever the grad mode."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def _record(kind: str, inputs: list[Tensor], biased: bool) -> tuple[list[Tensor], list[Tensor]]:
+    """The leaves and outputs of one layer. `inputs` is x [steps, rows, width], the states, the weights."""
+    with _autograd_on(), torch.autocast(inputs[0].device.type, enabled=False):
+        x, *rest = leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        states, weights = rest[: _state_count(kind)], rest[_state_count(kind) :]
+        start, both_ways = states if kind == "lstm" else states[0], len(states[0]) == 2
+        return leaves, list(getattr(torch, kind)(x, start, weights, biased, 1, 0.0, True, both_ways, False))
+
+
+def _own_copies(tensors: Any) -> list[Tensor]:
+    return [tensor.detach().clone(memory_format=torch.contiguous_format) for tensor in tensors]
+
+
+@torch.library.custom_op("purestep::recurrent_layer", mutates_args=(), tags=_TAGS)
+def _layer(kind: str, inputs: list[Tensor], biased: bool) -> list[Tensor]:
+    """The output, the last states, and the ticket."""
+    recording = _record(kind, inputs, biased)
+    ticket = inputs[0].new_zeros(1, dtype=torch.uint8)
+    setattr(ticket.untyped_storage(), _RECORDING, recording)
+    return [*_own_copies(recording[1]), ticket]
+
+
+@_layer.register_fake
+def _(kind: str, inputs: list[Tensor], biased: bool) -> list[Tensor]:
+    x, *states = inputs[: 1 + _state_count(kind)]
+    shapes = (*x.shape[:2], len(states[0]) * states[0].shape[2]), *(state.shape for state in states)
+    return [*(x.new_empty(shape) for shape in shapes), x.new_empty(1, dtype=torch.uint8)]
+
+
+@torch.library.custom_op("purestep::recurrent_layer_backward", mutates_args=(), tags=_TAGS)
+def _layer_backward(
+    kind: str, inputs: list[Tensor], biased: bool, ticket: Tensor, grads: list[Tensor]
+) -> list[Tensor]:
+    """Taking `inputs` also stops the compiler from reusing their memory, which the recording points to."""
+    leaves, outputs = vars(ticket.untyped_storage()).pop(_RECORDING, None) or _record(kind, inputs, biased)
+    with _autograd_on():
+        return _own_copies(torch.autograd.grad(outputs, leaves, grads))
+
+
+@_layer_backward.register_fake
+def _(kind: str, inputs: list[Tensor], *_: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in inputs]
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kind: str, biased: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
+        *outputs, ticket = _layer(kind, list(inputs), biased)
+        ctx.kind, ctx.biased = kind, biased
+        ctx.save_for_backward(ticket, *inputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        ticket, *inputs = ctx.saved_tensors
+        return None, None, *_layer_backward(ctx.kind, inputs, ctx.biased, ticket, list(grads))
+
+
+def _stack(
+    kind: str,
+    x: Tensor,
+    start: Any,
+    weights: list[Tensor],
+    biased: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> tuple[Tensor, ...]:
+    """`torch.lstm` and its kin, a layer at a time, so that the dropout between them is in the graph."""
+    x = x.transpose(0, 1) if batch_first else x
+    device, count, ends = x.device.type, len(weights) // layers, []
+    casts = torch.is_autocast_enabled(device) and x.dtype != torch.float64
+    dtype = torch.get_autocast_dtype(device) if casts else x.dtype
+    for layer in range(layers):
+        states = [state.chunk(layers)[layer] for state in (start if kind == "lstm" else [start])]
+        inputs = F.dropout(x, dropout, train) if layer else x, *states, *weights[layer * count :][:count]
+        x, *end = _Layer.apply(kind, biased, *(tensor.to(dtype) for tensor in inputs))
+        ends.append(end)
+    return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*ends, strict=True))
+
+
+class OpaqueRecurrence(TorchFunctionMode):
+    """Sends recurrent layers through the operators above. A PackedSequence's shape is data, so it stays."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _KINDS and len(args) == 9 and isinstance(args[3], bool):
+            return _stack(_KINDS[func], *args)
+        return func(*args, **(kwargs or {}))
