@@ -39,10 +39,22 @@ def _autograd_on() -> Iterator[None]:
 def _record(kind: str, inputs: list[Tensor], biased: bool) -> tuple[list[Tensor], list[Tensor]]:
     """The leaves and outputs of one layer. `inputs` is x [steps, rows, width], the states, the weights."""
     with _autograd_on(), torch.autocast(inputs[0].device.type, enabled=False):
-        x, *rest = leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        states, weights = rest[: _state_count(kind)], rest[_state_count(kind) :]
+        # Copies, because a compiled graph reuses its buffers. cuDNN wants the weights in one block.
+        split = 1 + _state_count(kind)
+        (x, *states), weights = (
+            _own_copies(inputs[:split]),
+            in_one_block([w.detach() for w in inputs[split:]]),
+        )
+        weights = [weight.detach() for weight in weights]
+        leaves = [tensor.requires_grad_() for tensor in (x, *states, *weights)]
         start, both_ways = states if kind == "lstm" else states[0], len(states[0]) == 2
         return leaves, list(getattr(torch, kind)(x, start, weights, biased, 1, 0.0, True, both_ways, False))
+
+
+def in_one_block(tensors: list[Tensor]) -> list[Tensor]:
+    """Copies that lie end to end in memory."""
+    parts = torch.cat([tensor.flatten() for tensor in tensors]).split([tensor.numel() for tensor in tensors])
+    return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
 
 
 def _own_copies(tensors: Any) -> list[Tensor]:
@@ -69,7 +81,6 @@ def _(kind: str, inputs: list[Tensor], biased: bool) -> list[Tensor]:
 def _layer_backward(
     kind: str, inputs: list[Tensor], biased: bool, ticket: Tensor, grads: list[Tensor]
 ) -> list[Tensor]:
-    """Taking `inputs` also stops the compiler from reusing their memory, which the recording points to."""
     leaves, outputs = vars(ticket.untyped_storage()).pop(_RECORDING, None) or _record(kind, inputs, biased)
     with _autograd_on():
         return _own_copies(torch.autograd.grad(outputs, leaves, grads))

@@ -25,6 +25,11 @@ def loss_fn(model, batch):
     return output.float().square().mean() + state[-1].float().sin().mean()
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 def start(layer, **options):
     return pipeline.init_state(pipeline.Task(layer, loss_fn), optim.sgd(0.5), **options)
 
@@ -44,7 +49,7 @@ def traced(backend="fx"):
 def test_a_traced_layer_trains_as_an_eager_one_and_runs_forward_once(name, backend, monkeypatch):
     state, step, calls, record = start(LAYERS[name]()), traced(backend), [], recurrent_ops._record
     monkeypatch.setattr(recurrent_ops, "_record", lambda *args: calls.append(1) or record(*args))
-    assert_close(run_steps(state, sequences(), step)[0].params, run_steps(state, sequences())[0].params, 1e-5)
+    assert_close(run_steps(state, sequences(), step)[0].params, run_steps(state, sequences())[0].params)
     assert step.fallback is None
     assert len(calls) == 3 * state.task.model.num_layers
 
@@ -52,7 +57,7 @@ def test_a_traced_layer_trains_as_an_eager_one_and_runs_forward_once(name, backe
 def test_the_graph_does_not_grow_with_the_sequence():
     sizes = []
     step = traced(lambda graph, inputs: sizes.append(len(graph.graph.nodes)) or graph)
-    run_steps(start(nn.GRU(3, 4)), [sequences(2)[0], sequences(300)[0]], step)
+    run_steps(start(nn.GRU(3, 4)), [sequences(7)[0], sequences(300)[0]], step)
     assert sizes[0] == sizes[1]
 
 

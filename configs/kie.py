@@ -1,0 +1,102 @@
+"""Key information extraction from documents (PICK). docs/kie.md describes each key.
+
+python main.py --config=configs/kie.py                                  generated receipts, no download
+python main.py --config=configs/kie.py:small --config.data.root=PATH    real data on a laptop's CPU
+python main.py --config=configs/kie.py:full --config.data.root=PATH     the published model, for a GPU
+"""
+
+from ml_collections import ConfigDict
+
+from pipeline.configs.base import get_config as base_config
+from pipeline.core.errors import InputError, did_you_mean
+
+
+def get_config(preset: str = "demo") -> ConfigDict:
+    presets = {"demo": _demo, "small": _small, "full": _full}
+    if preset not in presets:
+        hint = did_you_mean(preset, presets)
+        raise InputError(f"configs/kie.py has no preset {preset!r}. Use demo, small or full.{hint}")
+    return presets[preset]()
+
+
+def _full() -> ConfigDict:
+    config = base_config()
+    config.task = "kie"
+
+    data = config.data
+    data.images = "auto"  # Or a folder.
+    data.demo_documents = 0  # Generated when there is no root.
+    data.entities = ()  # By default, all that the training data has.
+    data.box_types = "auto"  # Whether .tsv lines end in a type: "yes" or "no".
+    data.tagging = "auto"  # Or "box_level", "document_level", "box_and_within_box_level".
+    data.alignment = "literal"  # "pick" drops all punctuation before matching, as the reference does.
+    data.whole_box_entities = ()
+    data.order = "rows"  # "centre" is the reference's.
+    data.max_boxes = 300
+    data.max_box_chars = 200
+    data.char_dropout = 0.0
+    data.word_dropout = 0.0
+    data.box_jitter = 0.0
+    data.buckets = 3  # Batch shapes, each of which is compiled once.
+    data.batch_size = 4
+    data.eval_batch_size = 4
+    data.num_workers = 4
+
+    model = config.model
+    model.backbone = "resnet50"  # A timm name, or "none" to read no pixels.
+    model.backbone_weights = "random"  # Or "pretrained".
+    model.fine_stem = True  # A 3x3 stem of stride 1, which halves a ResNet's stride.
+    model.image_width = 480
+    model.image_height = 960
+    model.roi_channels = 512
+    model.roi_pooling = "align"  # Or "pool".
+    model.pooler_resolution = 7
+    model.hidden_dim = 512
+    model.ffn_dim = 1024
+    model.heads = 4
+    model.encoder_layers = 3
+    model.dropout = 0.1
+    model.learning_dim = 128
+    model.graph_dim = 512
+    model.graph_layers = 2
+    model.eta = 1.0
+    model.gamma = 1.0
+    model.graph_loss_weight = 0.01
+    model.lstm_dim = 512
+    model.lstm_layers = 2
+    # Additions to the published model, which help with a few hundred documents
+    model.fold_case = False
+    model.max_words = 0
+    model.layout_features = False
+
+    config.train.epochs = 100.0
+    config.optim.update(name="amsgrad", lr=1e-4, schedule="step", step_epochs=30.0, gamma=0.1)
+    config.monitor.update(metric="overall-mEF", mode="max", patience=40)
+    config.predict.constrained = True
+    config.predict.min_confidence = 0.02
+    config.predict.pick_text = False
+    return config
+
+
+def _small() -> ConfigDict:
+    config = _full()
+    config.data.update(num_workers=0, char_dropout=0.1, word_dropout=0.2, box_jitter=0.05)
+    config.model.update(backbone="none", fine_stem=False, image_width=192, image_height=384)
+    config.model.update(roi_channels=16, pooler_resolution=2)
+    config.model.update(hidden_dim=64, ffn_dim=128, encoder_layers=1, learning_dim=8, graph_dim=32)
+    config.model.update(lstm_dim=64, fold_case=True, max_words=5000, layout_features=True)
+    config.train.update(epochs=30.0, eval_every_epochs=2.0, log_every=100)
+    config.optim.update(name="adamw", lr=4e-3, weight_decay=0.05, clip_norm=10.0)
+    config.optim.update(schedule="cosine", warmup_steps=50)
+    config.monitor.update(metric="string_f1", patience=0)
+    return config
+
+
+def _demo() -> ConfigDict:
+    config = _small()
+    config.data.update(demo_documents=200, batch_size=8, eval_batch_size=20, buckets=1)
+    config.model.update(backbone="test_resnet", image_width=64, image_height=96, roi_channels=8)
+    config.model.update(hidden_dim=32, ffn_dim=64, graph_dim=16, lstm_dim=32, lstm_layers=1, dropout=0.0)
+    config.train.update(epochs=10.0, log_every=25)
+    config.optim.update(lr=1e-2, warmup_steps=10)
+    return config

@@ -1,0 +1,34 @@
+"""Checks of a task's own config keys, which are named with dots, as in "model.heads"."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from pipeline.core.errors import InputError, did_you_mean
+
+Range = tuple[str, Callable[[float], bool], str]
+"""What a value should be, in words; the test of it; and the keys, with spaces between."""
+
+
+def check_keys(config: Any, choices: Mapping[str, Collection[str]], ranges: Iterable[Range]) -> None:
+    for key, names in choices.items():
+        if (value := _get(config, key)) not in names:
+            raise InputError(
+                f"config.{key}={value!r} should be one of {', '.join(names)}.{did_you_mean(value, names)}"
+            )
+    for wording, allows, keys in ranges:
+        for key in keys.split():
+            if not allows(_get(config, key)):
+                raise InputError(f"config.{key}={_get(config, key)} should be {wording}.")
+
+
+def check_multiple(config: Any, key: str, divisor: str) -> None:
+    if _get(config, key) % _get(config, divisor):
+        raise InputError(
+            f"config.{key}={_get(config, key)} should be a multiple of "
+            f"config.{divisor}={_get(config, divisor)}."
+        )
+
+
+def _get(config: Any, key: str) -> Any:
+    return functools.reduce(getattr, key.split("."), config)

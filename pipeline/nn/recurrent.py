@@ -1,0 +1,57 @@
+"""A bidirectional LSTM over padded sequences, with shapes that do not depend on their lengths."""
+
+import torch
+from torch import Tensor, nn
+
+from pipeline.core.recurrent_ops import in_one_block
+
+
+def take_steps(sequences: Tensor, index: Tensor) -> Tensor:
+    """[rows, steps, width] at `index` [rows, n] -> [rows, n, width]."""
+    return sequences.gather(1, index[..., None].expand(-1, -1, sequences.shape[2]))
+
+
+def reverse_steps(sequences: Tensor, mask: Tensor) -> Tensor:
+    """Reverses the real steps of [rows, steps, width], which `mask` marks and which come first."""
+    steps = torch.arange(mask.shape[1], device=mask.device)
+    return take_steps(sequences, torch.where(mask, mask.sum(1, keepdim=True) - 1 - steps, steps))
+
+
+class _Direction(nn.Module):
+    """One layer in one direction, with `nn.LSTM`'s weights and kernel.
+
+    `nn.LSTM` itself moves its weights to new memory on a GPU whenever it is handed other ones.
+    """
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        shapes = {"weight_ih": (inputs,), "weight_hh": (width,), "bias_ih": (), "bias_hh": ()}
+        self.names, self.width = tuple(shapes), width
+        for name, shape in shapes.items():
+            values = torch.empty(4 * width, *shape).uniform_(-(width**-0.5), width**-0.5)
+            self.register_parameter(name, nn.Parameter(values))
+
+    def forward(self, x: Tensor) -> Tensor:
+        weights = [getattr(self, name) for name in self.names]
+        if x.is_cuda:  # cuDNN wants them in one block, and warns at each call otherwise.
+            weights = in_one_block(weights)
+        start = x.new_zeros(1, len(x), self.width)
+        return torch.lstm(x, (start, start), weights, True, 1, 0.0, torch.is_grad_enabled(), False, True)[0]
+
+
+class BiLSTM(nn.Module):
+    """As `nn.LSTM(bidirectional=True)` on packed sequences: each row runs back from its last real step."""
+
+    def __init__(self, inputs: int, width: int, layers: int, dropout: float = 0.0) -> None:
+        super().__init__()
+        sizes = [inputs] + [2 * width] * (layers - 1)
+        self.forwards = nn.ModuleList(_Direction(size, width) for size in sizes)
+        self.backwards = nn.ModuleList(_Direction(size, width) for size in sizes)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
+        """[rows, steps, inputs] -> [rows, steps, 2 * width]. Steps where `mask` is False are arbitrary."""
+        for layer, (forward, backward) in enumerate(zip(self.forwards, self.backwards, strict=True)):
+            x = self.dropout(x) if layer else x
+            x = torch.cat([forward(x), reverse_steps(backward(reverse_steps(x, mask)), mask)], dim=-1)
+        return x

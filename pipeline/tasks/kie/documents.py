@@ -1,0 +1,114 @@
+"""A document: OCR boxes in reading order, and spans over their characters."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+ORDERS = ("rows", "centre")
+_ROW_TOLERANCE = 0.5  # Of the lower box's height.
+
+
+class Box(NamedTuple):
+    place: int
+    """Among its file's boxes, from 0."""
+    corners: tuple[float, ...]
+    """x1, y1, ..., x4, y4 in pixels."""
+    text: str
+    """Never empty."""
+    type: str | None = None
+
+
+class Span(NamedTuple):
+    """Characters `first` to `last`, inclusive, of the boxes' texts laid end to end with no separator."""
+
+    entity: str
+    first: int
+    last: int
+
+
+@dataclass(frozen=True, eq=False)
+class Document:
+    id: str
+    path: Path
+    """The box file."""
+    boxes: Sequence[Box]
+    image: Path | None = None
+    keys: Mapping[str, str] | None = None
+    """Entity -> its true text; None without a key file."""
+    spans: Sequence[Span] = ()
+    """Gold, in order and without overlap."""
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """[boxes + 1]: each box's first character, then the number of characters."""
+        return np.cumsum([0, *(len(box.text) for box in self.boxes)])
+
+    @property
+    def length(self) -> int:
+        return int(self.starts[-1])
+
+    @cached_property
+    def extents(self) -> np.ndarray:
+        """[boxes, 4]: left, top, right and bottom of the upright rectangle around each box."""
+        corners = np.array([box.corners for box in self.boxes], np.float64).reshape(-1, 4, 2)
+        return np.concatenate([corners.min(1), corners.max(1)], axis=1)
+
+    def pieces(self, span: Span) -> list[tuple[int, int, int]]:
+        """(box, start, stop) of the part of each box's text that the span covers."""
+        first, last = np.searchsorted(self.starts, [span.first, span.last], side="right") - 1
+        starts = self.starts.tolist()
+        return [
+            (box, max(span.first - starts[box], 0), min(span.last + 1, starts[box + 1]) - starts[box])
+            for box in range(first, last + 1)
+        ]
+
+    def text_of(self, span: Span) -> str:
+        """The span's characters as the input has them, with one space between boxes."""
+        parts = (self.boxes[box].text[start:stop].strip() for box, start, stop in self.pieces(span))
+        return " ".join(filter(None, parts))
+
+
+def in_reading_order(document: Document, order: str) -> Document:
+    """Sorts the boxes by (centre y, centre x), or with "rows" into lines that run from left to right.
+
+    Under "centre", one pixel decides whether an amount comes before or after its label.
+    """
+    extents = document.extents
+    x, y = ((extents[:, :2] + extents[:, 2:]) / 2).T
+    ranked = np.lexsort((x, y)).tolist()
+    if order == "rows":
+        rows: list[list[int]] = []
+        for box in ranked:
+            if rows and _continues(extents[rows[-1]], extents[box]):
+                rows[-1].append(box)
+            else:
+                rows.append([box])
+        ranked = [box for row in rows for box in sorted(row, key=lambda box: x[box])]
+    return replace(document, boxes=[document.boxes[box] for box in ranked])
+
+
+def _continues(row: np.ndarray, box: np.ndarray) -> bool:
+    """Whether a box is level with the last that joined the row, and is not under any of its boxes."""
+    left, top, right, bottom = box
+    drop = (top + bottom - row[-1, 1] - row[-1, 3]) / 2
+    level = drop <= _ROW_TOLERANCE * min(bottom - top, row[-1, 3] - row[-1, 1])
+    shared = np.minimum(row[:, 2], right) - np.maximum(row[:, 0], left)
+    return bool(level and (shared <= np.minimum(row[:, 2] - row[:, 0], right - left) / 2).all())
+
+
+def cut_texts(document: Document, most: int) -> Document:
+    """Keeps the first `most` characters of each box, and what is left of each span."""
+    if all(len(box.text) <= most for box in document.boxes):
+        return document
+    kept = np.concatenate([np.arange(len(box.text)) < most for box in document.boxes])
+    before = [0, *kept.cumsum().tolist()]
+    spans = [Span(entity, before[first], before[last + 1] - 1) for entity, first, last in document.spans]
+    return replace(
+        document,
+        boxes=[box._replace(text=box.text[:most]) for box in document.boxes],
+        spans=[span for span in spans if span.first <= span.last],
+    )

@@ -1,0 +1,157 @@
+"""From emissions to tags, to spans with their probabilities, and to one answer for each field."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from pipeline.nn.crf import CRF
+from pipeline.tasks.kie.batches import Batch
+from pipeline.tasks.kie.documents import Document, Span
+from pipeline.tasks.kie.model import PickModel
+from pipeline.tasks.kie.tags import spans_of
+
+Outputs = dict[str, Tensor]
+_CERTAIN = 100.0
+
+
+def iob_constraints(entities: int, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
+    """The allowed moves [from, to] and first tags: I-x follows only B-x or I-x."""
+    tags = torch.arange(2 * entities + 1, device=device)
+    free = (tags < entities) | (tags == 2 * entities)
+    return free | (tags[:, None] == tags) | (tags[:, None] == tags - entities), free
+
+
+def eval_fn(model: PickModel, batch: Batch, *, constrained: bool) -> Outputs:
+    return decode(model.crf, model(batch)[0], batch["mask"], constrained)
+
+
+def gold_baseline(model: PickModel, batch: Batch) -> Outputs:
+    """What a model that always gives the gold tags would score: the ceiling that the tagging sets."""
+    return decode(model.crf, _CERTAIN * F.one_hot(batch["tags"], len(model.crf.start)), batch["mask"], False)
+
+
+def decode(crf: CRF, emissions: Tensor, mask: Tensor, constrained: bool) -> Outputs:
+    """The best `tags` [docs, chars], and three arrays [docs, chars, entities] that price any span.
+
+    The log probability of B-x at s, I-x up to e and no I-x after it, summed over all the other tags, is
+    `single[s]` if s = e, and else `opening[s] + closing[e]`.
+    """
+    count = emissions.shape[-1] // 2
+    tags, _ = crf.decode(emissions, mask, *(iob_constraints(count, mask.device) if constrained else ()))
+    lattice, moves = crf.lattice(emissions, mask), crf.transitions.detach()
+    entity = torch.arange(count, device=mask.device)
+    begin, inside = entity, entity + count
+
+    def leaving(tag: Tensor) -> Tensor:
+        onward = moves[tag].masked_fill(F.one_hot(inside, len(moves)).bool(), -math.inf)
+        rest = (lattice.backward.roll(-1, dims=1)[:, :, None] + onward).logsumexp(-1)
+        return torch.where(F.pad(mask[:, 1:], (0, 1))[..., None], rest, crf.end.detach()[tag])
+
+    arriving = lattice.forward[..., begin] - lattice.log_total[:, None, None]
+    staying = (lattice.emissions[..., inside] + moves[inside, inside]).cumsum(1)
+    return {
+        "tags": tags,
+        "single": arriving + leaving(begin),
+        "opening": arriving + moves[begin, inside] - moves[inside, inside] - staying,
+        "closing": staying + leaving(inside),
+    }
+
+
+class Found(NamedTuple):
+    span: Span
+    confidence: float
+
+
+class Reading(NamedTuple):
+    spans: list[Found]
+    """Those of the best tag sequence, in order."""
+    fields: dict[str, Found]
+    """At most one answer for each entity."""
+
+
+@dataclass(frozen=True)
+class Reader:
+    entities: Sequence[str]
+    joins_boxes: bool
+    """Whether the tagging gives each box of a value its own span."""
+    min_confidence: float
+
+    def read(self, documents: Sequence[Document], outputs: Mapping[str, Tensor]) -> list[Reading]:
+        arrays = {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
+        return [
+            self._read(document, {name: array[row, : document.length] for name, array in arrays.items()})
+            for row, document in enumerate(documents)
+        ]
+
+    def _read(self, document: Document, own: Mapping[str, np.ndarray]) -> Reading:
+        def priced(span: Span) -> Found:
+            entity = self.entities.index(span.entity)
+            longer = own["opening"][span.first, entity] + own["closing"][span.last, entity]
+            log_probability = own["single"][span.first, entity] if span.first == span.last else longer
+            return Found(span, math.exp(min(log_probability, 0.0)))
+
+        spans = [priced(span) for span in spans_of(own["tags"].tolist(), self.entities)]
+        fields = {}
+        for index, entity in enumerate(self.entities):
+            candidates = _likeliest(*(own[name][:, index] for name in ("single", "opening", "closing")))
+            best = max(
+                (priced(Span(entity, *ends)) for ends in candidates), key=lambda found: found.confidence
+            )
+            if best.confidence >= self.min_confidence and document.text_of(best.span):
+                fields[entity] = _with_neighbours(best, spans, document) if self.joins_boxes else best
+        return Reading(spans, fields)
+
+
+def _likeliest(single: np.ndarray, opening: np.ndarray, closing: np.ndarray) -> list[tuple[int, int]]:
+    """The most probable span of one character, and the most probable longer one."""
+    candidates = [(int(single.argmax()),) * 2]
+    if len(single) > 1:
+        last = 1 + int((np.maximum.accumulate(opening[:-1]) + closing[1:]).argmax())
+        candidates.append((int(opening[:last].argmax()), last))
+    return candidates
+
+
+def _with_neighbours(best: Found, spans: Sequence[Found], document: Document) -> Found:
+    """Extends an answer over the spans that touch it, such as an address's lines, but not over a repeat."""
+    (entity, first, last), confidence = best
+    texts = {document.text_of(best.span)}
+    own = [found for found in spans if found.span.entity == entity]
+    for span, own_confidence in [*own, *reversed(own)]:
+        if (span.first == last + 1 or span.last == first - 1) and document.text_of(span) not in texts:
+            texts.add(document.text_of(span))
+            first, last = min(first, span.first), max(last, span.last)
+            confidence = min(confidence, own_confidence)
+    return Found(Span(entity, first, last), confidence)
+
+
+def predict_fn(examples: Sequence[Any], outputs: Outputs, *, reader: Reader) -> list[dict[str, Any]]:
+    documents = [example.document for example in examples]
+    return [
+        {
+            "id": document.path.name,
+            "fields": {
+                entity: describe(document, *reading.fields[entity]) if entity in reading.fields else None
+                for entity in reader.entities
+            },
+            "spans": [{"entity": found.span.entity, **describe(document, *found)} for found in reading.spans],
+        }
+        for document, reading in zip(documents, reader.read(documents, outputs), strict=True)
+    ]
+
+
+def describe(document: Document, span: Span, confidence: float = 1.0) -> dict[str, Any]:
+    boxes = [
+        {
+            "index": document.boxes[box].place,
+            "corners": list(document.boxes[box].corners),
+            "characters": [*ends],
+        }
+        for box, *ends in document.pieces(span)
+    ]
+    return {"text": document.text_of(span), "confidence": round(confidence, 4), "boxes": boxes}

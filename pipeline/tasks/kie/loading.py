@@ -1,0 +1,226 @@
+"""From the config and the request to the tagged documents that the task works on."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pipeline.core.errors import InputError, did_you_mean, listed
+from pipeline.core.task import Request
+from pipeline.data.files import find_path, folded
+from pipeline.data.images import image_size
+from pipeline.data.records import Tally
+from pipeline.data.roots import data_root
+from pipeline.data.splits import carve_validation, in_order, is_split
+from pipeline.tasks.kie import demo, formats, report
+from pipeline.tasks.kie.documents import Document, cut_texts, in_reading_order
+from pipeline.tasks.kie.metrics import OVERALL
+from pipeline.tasks.kie.splits import Entry, Splits, find_entries, find_unlabelled, read_splits
+from pipeline.tasks.kie.tagging import BOX, DOCUMENT, WITHIN_BOX, Tagger
+from pipeline.tasks.kie.vocabulary import UNKNOWN, Vocabulary
+
+MAX_ENTITIES = 200
+
+
+@dataclass(frozen=True)
+class Data:
+    entities: list[str]
+    vocabulary: Vocabulary
+    tagging: str
+    """The model's: the one that it was, or will be, trained on."""
+    splits: dict[str, list[Document]]
+    notes: list[str]
+
+
+def load_data(config: Any, request: Request) -> Data:
+    """Every document is in reading order, within the limits and, unless it is for prediction, tagged."""
+    assets, tally, labelled = request.assets, Tally(), request.mode != "predict"
+    vocabulary = Vocabulary(assets["characters"], assets["words"], config.model.fold_case) if assets else None
+    if assets and vocabulary and request.mode == "export":
+        return Data(assets["entities"], vocabulary, assets["tagging"], {}, [])
+    count = config.data.demo_documents
+    write_demo = partial(demo.write_demo, documents=count) if count else None
+    root = data_root(config, request, f"kie-v{demo.VERSION}-{count}", write_demo)
+    chosen = _requested_splits(root, _data_keys(root, config, request), request, tally)
+    entries = list(dict.fromkeys(entry for members in chosen.values() for entry in members))
+    tagging = _tagging(config, entries, assets["tagging"] if assets else None) if labelled else None
+    read = {
+        entry: _read(entry, config, tagging, assets["entities"] if assets else (), tally) for entry in entries
+    }
+    entities = assets["entities"] if assets else _entities([read[e] for e in chosen["train"]], config, root)
+
+    tagger = Tagger(entities, tagging or "", config.data.alignment, config.data.whole_box_entities, tally)
+    _check_names(config.data.whole_box_entities, entities, "whole_box_entities")
+    ready = {
+        entry: _within_limits(read[entry], tagger if labelled else None, config.data) for entry in entries
+    }
+    splits = {name: [ready[entry] for entry in members] for name, members in chosen.items()}
+    if labelled:
+        _check_spans(splits, tagger, root)
+    vocabulary = vocabulary or Vocabulary.of(splits["train"], config.model.max_words, config.model.fold_case)
+    for document in ready.values():
+        unknown = [c for box in document.boxes for c in box.text if vocabulary.character_id(c) == UNKNOWN]
+        tally.add("Characters that training lacks, read as unknown", ascii(unknown[:1])[1:-1], len(unknown))
+
+    notes = report.contents(root, entries, entities, vocabulary, splits, tagging) + report.alignment(tagger)
+    notes += report.cuts(list(read.values()), config.data, always=request.mode == "check") + tally.lines()
+    return Data(entities, vocabulary, assets["tagging"] if assets else tagger.tagging, splits, notes)
+
+
+def digest(data: Data) -> str:
+    """Identifies the annotations by content, wherever they lie and however they are saved."""
+    hashed = hashlib.sha256(json.dumps(data.entities).encode())
+    for name, documents in data.splits.items():
+        for document in documents:
+            boxes = [(box.corners, box.text) for box in document.boxes]
+            content = [name, document.id, boxes, document.spans, document.keys]
+            hashed.update(json.dumps(content, sort_keys=True).encode())
+    return hashed.hexdigest()[:32]
+
+
+def _data_keys(root: Path, config: Any, request: Request) -> Any:
+    """`config.data`, less the split files that the folder in `--data` lacks."""
+    data = ConfigDict(config.data.to_dict())
+    for split in ("train", "val", "test") if request.data else ():
+        if not all(find_path(root, name) for name in data[split].split(",")):
+            data[split] = ""
+    return data
+
+
+def _requested_splits(root: Path, data: Any, request: Request, tally: Tally) -> Splits:
+    wanted: Splits = {}
+    if request.mode == "predict":
+        wanted = {"predict": find_unlabelled(root, data)}
+    elif request.mode == "eval" and request.split == "all":
+        wanted = {"all": find_entries(root, data)}
+    if wanted and request.assets:
+        return wanted
+    splits = _with_validation(read_splits(root, data, tally), data, tally)
+    if not request.assets and "train" not in splits:
+        raise InputError(f"{root} has no training documents. Name their list in config.data.train.")
+    if request.mode != "eval":
+        return splits | wanted
+    kinds = [request.split] if request.split else ["val", "test"]
+    wanted = wanted or {name: splits[name] for name in splits if name.split("/")[0] in kinds}
+    if not wanted:
+        raise InputError(f"{root} has the splits {listed(splits)}, but no {kinds[0]}. Use --split=all.")
+    return wanted if request.assets else {"train": splits["train"], **wanted}
+
+
+def _with_validation(splits: Splits, data: Any, tally: Tally) -> Splits:
+    trained = set(splits.get("train", ()))
+    for name in splits.keys() - {"train"}:
+        tally.add(f"Documents of {name} that are also trained on", count=len(trained & set(splits[name])))
+    if not trained or data.val.strip() or any(is_split(name, "val") for name in splits):
+        return splits
+    train, val = carve_validation(splits["train"], data.val_fraction, lambda entry: entry.boxes.stem)
+    tally.add("Documents carved from train for validation (config.data.val_fraction)", count=len(val))
+    return in_order(splits | {"train": train, "val": val})
+
+
+def _tagging(config: Any, entries: Sequence[Entry], trained_with: str | None) -> str:
+    typed = config.data.box_types != "no" and all(entry.format == "pick" for entry in entries)
+    if config.data.tagging != "auto":
+        if config.data.tagging != DOCUMENT and not typed:
+            raise InputError(
+                f"config.data.tagging={config.data.tagging} needs a type for each box, as PICK's .tsv files "
+                f"have. For {entries[0].boxes}, use {DOCUMENT}."
+            )
+        return config.data.tagging
+    if not typed:
+        return DOCUMENT
+    return (trained_with or WITHIN_BOX) if any(entry.keys for entry in entries) else BOX
+
+
+def _read(entry: Entry, config: Any, tagging: str | None, entities: Sequence[str], tally: Tally) -> Document:
+    """`tagging` is None for prediction, which reads no labels."""
+    path, typed = entry.boxes, config.data.box_types
+    boxes = formats.read_boxes(path, entry.format, tally)
+    if not boxes:
+        raise InputError(f"{path} has no boxes. Add the page's OCR, or remove the file.")
+    if (
+        entry.format == "pick"
+        and typed != "no"
+        and (tagging or typed == "yes" or formats.has_types(boxes, path, entities))
+    ):
+        boxes = formats.split_types(boxes, path, tally)
+        tally.add("Files with a type column, which prediction ignores", path.name, tagging is None)
+    if tagging not in (None, BOX) and entry.keys is None:
+        raise InputError(
+            f"{path} has no key file: {path.stem}.json or .txt in entities/ or key/ beside its folder. "
+            "Add it, or leave the document out of the split. --mode=predict needs none."
+        )
+    keys = formats.read_keys(entry.keys, tally) if entry.keys and tagging else None
+    document = in_reading_order(Document(path.stem, path, boxes, entry.image, keys), config.data.order)
+    _check_image(document, config.model.backbone != "none", tally)
+    return document
+
+
+def _check_image(document: Document, needed: bool, tally: Tally) -> None:
+    if document.image is None:
+        if needed:
+            raise InputError(
+                f"{document.path} has no image: none called {document.id} is in images/ or img/. Add it, "
+                "name its folder in config.data.images, or train with config.model.backbone=none."
+            )
+        tally.add("Documents with no image, drawn on a blank page", document.id)
+        return
+    width, height = image_size(document.image)
+    centres = (document.extents[:, :2] + document.extents[:, 2:]) / 2
+    outside = int(((centres < 0) | (centres > (width, height))).any(1).sum())
+    if needed and outside > len(centres) / 2:
+        raise InputError(
+            f"{document.path}: {outside} of {len(centres)} boxes lie outside {document.image}, which is "
+            f"{width} x {height}. Give the corners in pixels of that image."
+        )
+    tally.add("Boxes that lie outside their image", document.id, outside)
+
+
+def _entities(training: Sequence[Document], config: Any, root: Path) -> list[str]:
+    """The keys' names; without keys, the boxes' types."""
+    types = {box.type for document in training for box in document.boxes if box.type}
+    types = {name for name in types if folded(name) not in formats.NO_ENTITY}
+    keys = {name for document in training for name in document.keys or ()}
+    _check_names(config.data.entities, keys | types, "entities")
+    entities = sorted(set(config.data.entities) or keys or types)
+    if not entities:
+        raise InputError(f"{root} has no gold span: the training documents have no keys and no typed boxes.")
+    if OVERALL in entities or len(entities) > MAX_ENTITIES:
+        raise InputError(
+            f"{root} has the entities {listed(entities)}. There may be at most {MAX_ENTITIES}, and "
+            f"{OVERALL!r} is the name of their total. Choose among them with config.data.entities."
+        )
+    return entities
+
+
+def _check_names(names: Iterable[str], known: Iterable[str], key: str) -> None:
+    if unknown := sorted(set(names) - set(known)):
+        raise InputError(
+            f"config.data.{key}: the data has no entity {unknown[0]!r}.{did_you_mean(unknown[0], known)} "
+            f"It has: {listed(sorted(known))}."
+        )
+
+
+def _within_limits(document: Document, tagger: Tagger | None, data: Any) -> Document:
+    document = replace(document, boxes=document.boxes[: data.max_boxes])
+    return cut_texts(tagger.tag(document) if tagger else document, data.max_box_chars)
+
+
+def _check_spans(splits: dict[str, list[Document]], tagger: Tagger, root: Path) -> None:
+    for name, documents in splits.items():
+        bare = [document for document in documents if not document.spans]
+        if len(bare) == len(documents):
+            cause = (
+                "no key is in its document's text" if tagger.tagging == DOCUMENT else "no box has such a type"
+            )
+            raise InputError(
+                f"{root}: the split {name} has no gold span of {listed(tagger.entities)}, because {cause} "
+                f"({tagger.tagging}). Compare {bare[0].path} with its labels. --mode=predict needs none."
+            )
+        for document in bare:
+            tagger.tally.add("Documents with no gold span", document.id)

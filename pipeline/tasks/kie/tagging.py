@@ -1,0 +1,56 @@
+"""Gold spans from keys and box types, by one of PICK's three tagging types."""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from pipeline.data.records import Tally
+from pipeline.tasks.kie.alignment import Finder
+from pipeline.tasks.kie.documents import Document, Span
+from pipeline.tasks.kie.tags import spans_of, tags_of
+
+BOX, DOCUMENT, WITHIN_BOX = "box_level", "document_level", "box_and_within_box_level"
+TAGGINGS = (BOX, DOCUMENT, WITHIN_BOX)
+
+
+@dataclass
+class Tagger:
+    entities: Sequence[str]
+    tagging: str
+    alignment: str = "literal"
+    whole_box_entities: Collection[str] = ()
+    tally: Tally = field(default_factory=Tally)
+    found: Counter[tuple[str, str | None]] = field(default_factory=Counter)
+    """(entity, the way that its key was found in the text or None) -> keys, over all documents so far."""
+
+    def tag(self, document: Document) -> Document:
+        """The document with its gold spans. Where two overlap, the later one wins."""
+        finder = Finder([box.text for box in document.boxes], self.alignment)
+        spans: list[Span] = []
+        for entity, value in (document.keys or {}).items():
+            if entity not in self.entities:
+                self.tally.add("Keys of other entities than the model's, not used", entity)
+                continue
+            matches, way = finder.find(value)
+            self.found[entity, way] += 1
+            if not matches:
+                self.tally.add("Keys that are not in their document's text", f"{entity} of {document.id}")
+            spans += [Span(entity, *match) for match in matches]
+        if self.tagging != DOCUMENT:
+            spans = self._in_boxes(document)
+        settled = spans_of(tags_of(spans, document.length, self.entities).tolist(), self.entities)
+        self.tally.add("Spans that a later one overlaps", document.id, len(set(spans) - set(settled)))
+        return replace(document, spans=settled)
+
+    def _in_boxes(self, document: Document) -> list[Span]:
+        spans = []
+        for box, start in zip(document.boxes, document.starts.tolist(), strict=False):
+            if box.type is None or box.type not in self.entities:
+                self.tally.add("Boxes whose type is not an entity, tagged O", box.type)
+                continue
+            value = (document.keys or {}).get(box.type)
+            narrows = self.tagging == WITHIN_BOX and box.type not in self.whole_box_entities
+            matches = Finder([box.text], self.alignment).find(value)[0] if value and narrows else []
+            first, last = matches[0] if matches else (0, len(box.text) - 1)
+            spans.append(Span(box.type, start + first, start + last))
+        return spans

@@ -1,0 +1,69 @@
+"""Puts the information extraction task together."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from pipeline.core.task import Request, Task
+from pipeline.data.padding import micro_batch_size
+from pipeline.tasks.kie import batches, drawing, inference, loss, metrics, text_output
+from pipeline.tasks.kie.examples import DocumentDataset
+from pipeline.tasks.kie.loading import digest, load_data
+from pipeline.tasks.kie.model import PickModel
+from pipeline.tasks.kie.settings import check_config
+from pipeline.tasks.kie.tagging import DOCUMENT
+from pipeline.tasks.kie.tags import tag_names
+
+
+def build_task(config: Any, request: Request | None = None) -> Task:
+    request = request or Request()
+    check_config(config)
+    data = load_data(config, request)
+    entities, vocabulary, tags = data.entities, data.vocabulary, tag_names(data.entities)
+    trains = request.mode in ("train", "check")
+    # A checkpoint brings every weight, since the backbone trains too.
+    load_weights = request.assets is None and request.mode != "check"
+    model = PickModel(config.model, vocabulary, len(tags), load_weights=load_weights)
+    layout = None
+    if trains and _will_compile(config):
+        layout = batches.plan_layout(data.splits["train"], micro_batch_size(config), config.data.buckets)
+    reader = inference.Reader(entities, data.tagging != DOCUMENT, config.predict.min_confidence)
+    has_keys = all(document.keys is not None for documents in data.splits.values() for document in documents)
+    return Task(
+        model=model,
+        loss_fn=partial(loss.loss_fn, graph_weight=config.model.graph_loss_weight),
+        eval_fn=partial(inference.eval_fn, constrained=config.predict.constrained),
+        empty_fn=partial(loss.empty_fn, outside=tags.index("O")),
+        splits={
+            name: DocumentDataset(documents, vocabulary, entities, config, training=name == "train")
+            for name, documents in data.splits.items()
+            if name != "train" or trains
+        },
+        collate_fn=partial(batches.collate, layout=layout),
+        sizes=batches.sizes_of(data.splits["train"]) if trains else None,
+        align_fn=batches.align if layout else None,
+        score_fn=partial(metrics.score_fn, reader=reader),
+        summarize_fn=partial(metrics.summarize_fn, entities=entities),
+        baselines={"gold tags": inference.gold_baseline},
+        headline=["string_f1", "overall-mEF"] if has_keys else ["overall-mEF"],
+        predict_fn=partial(inference.predict_fn, reader=reader),
+        draw_fn=partial(drawing.draw_fn, entities=entities),
+        files_fn=text_output.files_fn if config.predict.pick_text else None,
+        assets={
+            "entities": entities,
+            "tags": tags,
+            "characters": vocabulary.characters,
+            "words": vocabulary.words,
+            "tagging": data.tagging,
+        },
+        data_id=digest(data),
+        notes=data.notes,
+        label_axes=model.label_axes(),
+    )
+
+
+def _will_compile(config: Any) -> bool:
+    """Only a compiled step gains from fixed shapes. Without them, `compile=auto` leaves a CPU uncompiled."""
+    on_gpu = config.device != "cpu" and torch.cuda.is_available()
+    return config.compile == "on" or (config.compile == "auto" and on_gpu)
