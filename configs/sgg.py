@@ -6,8 +6,8 @@ python main.py --config=configs/sgg.py:full --config.data.root=PATH     the publ
 """
 
 from ml_collections import ConfigDict
-from pipeline.configs.base import get_config as base_config
 
+from pipeline.configs.base import get_config as base_config
 from pipeline.core.errors import InputError, did_you_mean
 
 

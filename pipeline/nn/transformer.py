@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from pipeline.nn.packing import Packing
 
 
-def mlp(*widths: int, dropout: float = 0.0) -> nn.Sequential:
-    """Linear layers through `widths`, each followed by a ReLU, with dropout at the end."""
-    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
-    return nn.Sequential(*layers, nn.Dropout(dropout))
+def mlp(*widths: int) -> nn.Sequential:
+    """Linear layers through `widths`, each followed by a ReLU."""
+    return nn.Sequential(*(layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())))
 
 
 def attend(queries: Tensor, keys: Tensor, values: Tensor, key_mask: Tensor, heads: int) -> Tensor:

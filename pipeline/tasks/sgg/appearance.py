@@ -82,7 +82,7 @@ class Appearance(nn.Module):
         widths = width * config.pooler_resolution**2, config.mlp_dim, config.mlp_dim
         # A box fills only its own level's channels, so this is one projection for each level.
         self.lateral = nn.Linear(sum(channels), width)
-        self.box_mlp = mlp(*widths, dropout=config.appearance_dropout)
+        self.box_mlp = mlp(*widths)
         self.union_conv = nn.Conv2d(sum(channels), width, 3, padding=1)
         # Without BatchNorm, whose statistics would depend on the padding.
         self.mask_net = nn.Sequential(
@@ -91,13 +91,16 @@ class Appearance(nn.Module):
             nn.MaxPool2d(3, stride=2, padding=1),
             nn.Conv2d(half, width, 3, padding=1),
         )
-        self.union_mlp = mlp(*widths, dropout=config.appearance_dropout)
+        self.union_mlp = mlp(*widths)
+        # Whole vectors are dropped, so that a small data set is not learnt by its pictures alone.
+        self.dropout = nn.Dropout1d(config.appearance_dropout)
 
     def forward(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         """([objects, width], [pairs, width])"""
         pair_boxes = batch["boxes"][batch["ends"]]
         if "maps" not in batch:
-            return self._boxes(batch["box_rois"]), self._unions(batch["union_rois"], pair_boxes)
+            boxes, unions = self._boxes(batch["box_rois"]), self._unions(batch["union_rois"], pair_boxes)
+            return self.dropout(boxes), self.dropout(unions)
         boxes = self._boxes(torch.cat(list(self.pooler.box_rois(batch["maps"], batch))))
         pieces = self.pooler.union_rois(batch["maps"], batch)
         unions = torch.cat([self._unions(rois, pair_boxes[rows]) for rois, rows in pieces])
@@ -107,5 +110,5 @@ class Appearance(nn.Module):
         return self.box_mlp(self.lateral(rearrange(rois, "n c h w -> n h w c")).flatten(1))
 
     def _unions(self, rois: Tensor, pair_boxes: Tensor) -> Tensor:
-        masks = pair_masks(*pair_boxes.unbind(1), side=4 * self.pooler.resolution - 1)
+        masks = pair_masks(pair_boxes[:, 0], pair_boxes[:, 1], side=4 * self.pooler.resolution - 1)
         return self.union_mlp((self.union_conv(rois) + self.mask_net(masks)).relu().flatten(1))

@@ -92,6 +92,7 @@ def _create(config: Any, pretrained: bool) -> tuple[Any, int]:
 def _load_file(net: nn.Module, path: Path) -> None:
     """Loads every weight of `net`. The file may hold more, such as the classifier."""
     where = f"config.model.backbone_weights: {path}"
+    stored: Any
     try:
         if path.suffix.lower() == ".safetensors":
             stored = safetensors.torch.load_file(path)

@@ -1,5 +1,7 @@
 """Arithmetic on arrays of (x1, y1, x2, y2) boxes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from pipeline.core.errors import InputError
@@ -23,14 +25,15 @@ def clip(boxes: np.ndarray, width: int, height: int) -> np.ndarray:
     return boxes.clip(0, np.array([width, height, width, height], np.float32) - 1)
 
 
-def checked(x1: float, y1: float, x2: float, y2: float, layout: str) -> tuple[float, float, float, float]:
+def checked(corners: Sequence[float], layout: str) -> tuple[float, float, float, float]:
+    x1, y1, x2, y2 = corners
     if x2 < x1 or y2 < y1:
         raise InputError(f"the box has a negative width or height. It should be {layout}.")
     return x1, y1, x2, y2
 
 
 def from_xywh(x: float, y: float, width: float, height: float) -> tuple[float, float, float, float]:
-    return checked(x, y, x + width, y + height, "[x, y, width, height]")
+    return checked((x, y, x + width, y + height), "[x, y, width, height]")
 
 
 def _intersection_sides(first: np.ndarray, second: np.ndarray) -> np.ndarray:

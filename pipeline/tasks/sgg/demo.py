@@ -14,7 +14,7 @@ from pipeline.tasks.sgg.formats.coco import FILE_NAME
 
 DETECTIONS = "detections.json"
 CLASSES = ("circle", "square", "triangle", "frame")
-PREDICATES = ("left of", "right of", "above", "below", "inside", "contains", "matches")
+PREDICATES = ("left of", "right of", "above", "below", "inside", "contains", "warms")
 
 _VERSION = 1  # Raise it when the scenes change.
 _SIDE = 128
@@ -60,7 +60,8 @@ def write_demo(folder: Path, images: int) -> None:
     first_id = 1
     for split, count in (("train", images), ("val", max(2, images // 5)), ("test", max(2, images // 5))):
         (folder / split).mkdir(parents=True)
-        document = {key: [] for key in ("images", "annotations", "rel_annotations")} | {
+        document: dict[str, Any] = {key: [] for key in ("images", "annotations", "rel_annotations")}
+        document |= {
             "categories": [{"id": i, "name": name} for i, name in enumerate(CLASSES, start=1)],
             "rel_categories": [{"id": i, "name": name} for i, name in enumerate(PREDICATES, start=1)],
         }
@@ -91,14 +92,14 @@ def _scatter(rng: random.Random) -> list[_Shape]:
 
 
 def _predicate(subject: _Shape, target: _Shape) -> str | None:
-    """Only neighbours are related. "matches", for the same colour, cannot be told from the boxes."""
+    """Only neighbours are related. A red shape "warms" them, which only the pixels can tell."""
     dx, dy = subject.x - target.x, subject.y - target.y
     if dx == dy == 0:
         return "inside" if target.kind == "frame" else "contains"
     if dx**2 + dy**2 > _NEAR**2:
         return None
-    if subject.colour == target.colour:
-        return "matches"
+    if subject.colour == _COLOURS[0]:
+        return "warms"
     if abs(dx) > abs(dy):
         return "left of" if dx < 0 else "right of"
     return "above" if dy < 0 else "below"

@@ -44,18 +44,34 @@ def draw_fn(example: Example, record: Mapping[str, Any] | None, *, vocabulary: V
         ]
         title = f"the {min(len(edges), _MOST_TRIPLETS)} best triplets"
     edges = edges[:_MOST_TRIPLETS]
-    nodes = sorted({end for edge in edges for end in edge[:2]})
+    nodes = _in_walking_order(edges)
     labels = [f"{index} {name}" for index, name in enumerate(names)]
 
     photo = _background(scene)
     draw = ImageDraw.Draw(photo)
     zoom = _SIDE / max(scene.width, scene.height)
     for index in range(len(boxes)) if len(boxes) <= _MOST_BOXES else nodes:
-        draw_box(draw, [value * zoom for value in boxes[index]], labels[index], colour_of(index))
+        draw_box(draw, (np.add(boxes[index], (0, 0, 1, 1)) * zoom).tolist(), labels[index], colour_of(index))
     picture = Image.new("RGB", (photo.width + _SIDE, _SIDE), "white")
     picture.paste(photo, (0, (_SIDE - photo.height) // 2))
     picture.paste(_graph(nodes, labels, edges, title), (photo.width, 0))
     return picture
+
+
+def _in_walking_order(edges: Sequence[Edge]) -> list[int]:
+    """The edges' ends, depth first, so that on a circle few arrows cross."""
+    visited: dict[int, None] = {}
+
+    def visit(node: int) -> None:
+        if node not in visited:
+            visited[node] = None
+            for subject, target, _ in edges:
+                if node in (subject, target):
+                    visit(target if node == subject else subject)
+
+    for subject, _, _ in edges:
+        visit(subject)
+    return list(visited)
 
 
 def _background(scene: Scene) -> Image.Image:

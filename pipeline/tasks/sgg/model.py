@@ -54,7 +54,8 @@ class SceneGraphModel(nn.Module):
             labels = batch["labels"]
             parts.append(self.label_embedding(labels))
         nodes = self.node_input(torch.cat(parts, 1))
-        layout = self.pair_geometry(geometry.pair_features(*boxes[ends].unbind(1), sizes[ends[:, 0]]))
+        subjects, objects = boxes[ends].unbind(1)
+        layout = self.pair_geometry(geometry.pair_features(subjects, objects, sizes[ends[:, 0]]))
         unions = self.pair_mlp((layout + self.pair_objects(nodes, nodes, ends)).relu())
         if union_appearance is not None:
             unions = unions + union_appearance

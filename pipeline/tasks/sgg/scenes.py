@@ -134,7 +134,7 @@ def merge_vocabularies(vocabularies: Iterable[Vocabulary]) -> Vocabulary:
 def relabel(scenes: Sequence[Scene], vocabulary: Vocabulary, tally: Tally) -> list[Scene]:
     """The scenes in the labels of `vocabulary`. What it has no name for is dropped and counted."""
     tables = {source: _label_tables(source, vocabulary) for source in {scene.source for scene in scenes}}
-    return [_relabel(scene, *tables[scene.source], tally) for scene in scenes]
+    return [_relabel(scene, tables[scene.source], tally) for scene in scenes]
 
 
 def _label_tables(source: Source, vocabulary: Vocabulary) -> list[np.ndarray]:
@@ -149,7 +149,8 @@ def _label_tables(source: Source, vocabulary: Vocabulary) -> list[np.ndarray]:
     return tables
 
 
-def _relabel(scene: Scene, classes: np.ndarray, predicates: np.ndarray, tally: Tally) -> Scene:
+def _relabel(scene: Scene, tables: Sequence[np.ndarray], tally: Tally) -> Scene:
+    classes, predicates = tables
     labels, predicate = classes[scene.labels], predicates[scene.relations[:, 2]]
     if labels.all() and predicate.all():
         return replace(scene, labels=labels, relations=np.column_stack([scene.relations[:, :2], predicate]))

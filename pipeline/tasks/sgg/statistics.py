@@ -38,7 +38,7 @@ class Statistics(nn.Module):
             np.add.at(counts, tuple(scene.triplets.T), 1)
             overlapping = candidate_pairs(scene.boxes, overlap_only=True)
             subjects, objects = np.nonzero(overlapping if overlapping.any() else candidate_pairs(scene.boxes))
-            np.add.at(counts, (scene.labels[subjects], scene.labels[objects], 0), 1)
+            np.add.at(counts[..., 0], (scene.labels[subjects], scene.labels[objects]), 1)
         totals = counts.sum((0, 1)) + 1
         self.register_buffer(
             "frequency", torch.from_numpy(np.log(counts / counts.sum(-1, keepdims=True) + 1e-3))

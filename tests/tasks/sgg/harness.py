@@ -2,8 +2,8 @@
 
 import numpy as np
 import torch
-from pipeline.configs.sgg import get_config
 
+from pipeline.configs.sgg import get_config
 from pipeline.core.task import Request
 from pipeline.tasks.sgg import build_task
 from pipeline.tasks.sgg.loading import load_data

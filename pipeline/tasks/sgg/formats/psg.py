@@ -57,7 +57,7 @@ def _read_scene(record: Any, source: Source, classes: Labels, predicates: Labels
         with located(f"annotations[{position}]"):
             box = records.numbers(records.field(annotation, "bbox"), "bbox", 4)
             is_xywh = records.identifier(annotation.get("bbox_mode", 0), "bbox_mode") == _XYWH_MODE
-            boxes.append(from_xywh(*box) if is_xywh else checked(*box, layout="[x1, y1, x2, y2]"))
+            boxes.append(from_xywh(*box) if is_xywh else checked(box, "[x1, y1, x2, y2]"))
             labels.append(classes(records.field(annotation, "category_id")))
     for position, relation in enumerate(records.sequence(record.get("relations", []), "relations")):
         with located(f"relations[{position}]"):

@@ -48,7 +48,7 @@ def _read_object(record: Any, role: str, classes: Labels) -> tuple[int, tuple[fl
     written = records.field(record, role)
     with located(role):
         top, bottom, left, right = records.numbers(records.field(written, "bbox"), "bbox", 4)
-        box = checked(left, top, right, bottom, "[ymin, ymax, xmin, xmax]")
+        box = checked((left, top, right, bottom), "[ymin, ymax, xmin, xmax]")
         return classes(records.field(written, "category")), box
 
 
