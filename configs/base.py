@@ -17,6 +17,8 @@ def get_config() -> ConfigDict:
     config.deterministic = False
     config.init_from = ""
     config.init_exclude = ()
+    config.init_renames = ()  # Of "this model's name:its name in the source".
+    config.init_part = ""  # Where in the source the weights are, such as "ema".
 
     config.data = data = ConfigDict()
     data.root = ""

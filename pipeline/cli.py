@@ -24,7 +24,9 @@ purestep: pure, compiled training steps for PyTorch.
   purestep --mode=check   --config=CONFIG [--output=DIR]                read all data and draw samples
   purestep --mode=tune    --config=CONFIG [--workdir=DIR]               search hyper-parameters, or resume
   purestep --mode=eval    --workdir=DIR [--data=PATH] [--split=val|test|all] [--output=DIR]
+  purestep --mode=eval    --config=CONFIG --config.init_from=WEIGHTS    score weights from elsewhere
   purestep --mode=predict --workdir=DIR --data=PATH [--output=DIR]
+  purestep --mode=export  --workdir=DIR --output=FILE.safetensors       weights for load_state_dict
   purestep --mode=replay  --workdir=DIR                                 explain a run that diverged
 
   --config=CONFIG      a file or a shipped name, and a preset: configs/sgg.py, sgg:small
@@ -43,6 +45,7 @@ MODES = {
     "tune": (("config",), ("workdir",)),
     "eval": (("workdir",), ("config", "data", "split", "checkpoint", "output")),
     "predict": (("workdir", "data"), ("config", "checkpoint", "output")),
+    "export": (("workdir", "output"), ("config", "checkpoint")),
     "replay": (("workdir",), ("config",)),
 }
 
@@ -90,6 +93,8 @@ def parse(arguments: Sequence[str]) -> Command:
     if stray:
         raise InputError(f"Unexpected argument {stray[0]!r}. Flags are written --name=value; see --help.")
     needed, optional = MODES[values.mode]
+    if values.mode == "eval" and values.config and not values.workdir:  # It scores config.init_from.
+        needed, optional = ("config",), ("data", "split", "output")
     for name in values:
         if name in needed and not values[name].value:
             raise InputError(f"--mode={values.mode} needs --{name}. See --help.")
@@ -138,7 +143,14 @@ def resolve_config(command: Command) -> "ConfigDict":
     config = config_files.load_config(command.config) if command.config else None
     if command.workdir and "workdir" in MODES[command.mode][0]:
         config = rundir.stored_config(command.workdir, config)
+        if starting := [key for key, _ in command.overrides if key.startswith("init_")]:
+            raise InputError(
+                f"--config.{starting[0]} has no effect on the weights in --workdir. To score other "
+                "weights, use --mode=eval with --config in place of --workdir."
+            )
     config_files.apply_overrides(config, command.overrides)
+    if command.mode == "eval" and not (command.workdir or (config and config.init_from)):
+        raise InputError("--mode=eval needs --workdir, or weights in --config.init_from. See --help.")
     return config
 
 
@@ -154,6 +166,7 @@ def execute(command: Command) -> None:
         checking,
         config_files,
         evaluation,
+        export,
         identity,
         launch,
         prediction,
@@ -174,7 +187,6 @@ def execute(command: Command) -> None:
     elif command.mode == "check":
         checking.check(config, command.output or workdir or Path("runs") / f"{name}-check")
     elif command.mode == "eval":
-        assert workdir
         evaluation.evaluate(
             config,
             workdir,
@@ -183,6 +195,10 @@ def execute(command: Command) -> None:
             checkpoint=command.checkpoint,
             output=command.output,
         )
+    elif command.mode == "export":
+        assert workdir
+        assert command.output
+        export.export(config, workdir, command.output, checkpoint=command.checkpoint)
     elif command.mode == "predict":
         assert workdir
         assert command.data

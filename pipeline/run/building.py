@@ -24,7 +24,10 @@ def resolve(config: ConfigDict) -> ConfigDict:
     config_checks.check_config(config)
     values = config_files.flatten(config)
     for key in identity.PATH_KEYS:
-        if isinstance(values.get(key), str) and values[key] and Path(values[key]).expanduser().exists():
+        if not (isinstance(values.get(key), str) and values[key]):
+            continue
+        # A run keeps its default directory, and resumes, after the weights it started from are gone.
+        if key == "init_from" or Path(values[key]).expanduser().exists():
             section, name = config_files.locate_key(config, key)
             section[name] = str(Path(values[key]).expanduser().absolute())
     return config

@@ -16,21 +16,25 @@ log = logging.getLogger(__name__)
 
 def evaluate(
     config: ConfigDict,
-    workdir: Path,
+    workdir: Path | None,
     *,
     data: Path | None = None,
     split: str = "val",
     checkpoint: str = "best",
     output: Path | None = None,
 ) -> dict[str, Any]:
-    """Scores a run's checkpoint, writes results.json under `output`, and returns its content."""
-    output = output or workdir / "eval"
+    """Scores a run's checkpoint, or with no run `config.init_from`. Writes and returns results.json."""
+    output = output or (workdir or Path("runs")) / "eval"
     if (output / "config.json").exists() and (output / "checkpoints").exists():
         raise InputError(
             f"--output={output} is a run directory, whose own results.json would be lost. Name another."
         )
     with entered(config) as context:
-        state = opening.open_state(context, workdir, checkpoint, Request("eval", data=data, split=split))
+        request = Request("eval", data=data, split=split)
+        if workdir:
+            state = opening.open_state(context, workdir, checkpoint, request)
+        else:
+            state = opening.open_initial_state(context, request)
         names = building.split_names(state.task, split)
         if not names:
             raise InputError(

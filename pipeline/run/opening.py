@@ -8,14 +8,14 @@ from pipeline.core import state_tree
 from pipeline.core.errors import InputError
 from pipeline.core.state import TrainState
 from pipeline.core.task import Request
-from pipeline.run import building, resuming, rundir, solver, storage
+from pipeline.run import building, identity, resuming, rundir, solver, storage, warm_start
 from pipeline.run.context import Context
 
 log = logging.getLogger(__name__)
 
 
 def open_state(context: Context, workdir: Path, which: str, request: Request) -> TrainState:
-    """The weights and averages of a run's "best", "last" or numbered checkpoint, with no optimizer moments."""
+    """The weights and averages of a run's "best", "last" or numbered checkpoint, without moments."""
     config = context.config
     assets = rundir.read_assets(workdir)
     checkpoint = resuming.find_together(workdir, which, context.team, set_aside=False)
@@ -32,6 +32,20 @@ def open_state(context: Context, workdir: Path, which: str, request: Request) ->
     return state.replace(
         frozen=storage.frozen_weights(checkpoint.path, checkpoint.tensors, checkpoint.meta, like.frozen)
     )
+
+
+def open_initial_state(context: Context, request: Request) -> TrainState:
+    """The weights that `config.init_from` names, with no run around them."""
+    config = context.config
+    source = warm_start.read_source(config)
+    # A whole model of this task brings its labels, so the training data is not needed.
+    if source.task == identity.to_json(config.task) and not config.init_exclude:
+        request = dataclasses.replace(request, assets=source.assets)
+    task = building.build_task(config, request)
+    for note in task.notes:
+        log.info("%s", note)
+    warm_start.warm_start(config, task, source)
+    return solver.weights_only_state(config, task, context.device, context.group)
 
 
 def _is_weight(name: str) -> bool:

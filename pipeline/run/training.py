@@ -30,6 +30,7 @@ from pipeline.run import (
     signals,
     solver,
     storage,
+    warm_start,
     writers,
 )
 from pipeline.run.context import Context, entered
@@ -177,6 +178,8 @@ def _starting_point(
     by_name = {
         name: orbax_io.describe(weight) for name, weight in weights if patterns.matches(name, task.pretrained)
     }
+    if checkpoint is None:
+        warm_start.warm_start(config, task)
     optimizer = solver.build_optimizer(config, horizon, plan.calendar)
     state = solver.first_state(config, task, optimizer, context.device, context.group)
     if checkpoint is None:

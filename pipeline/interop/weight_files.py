@@ -1,0 +1,164 @@
+"""Reads and writes files of named weights: safetensors, and torch's own without running their code."""
+
+import argparse
+import json
+import pickle
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from pipeline.core import state_tree
+from pipeline.core.errors import InputError, RunError, listed
+
+# Where trainers keep the weights among the other things that they save, the likeliest first.
+_WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
+_STATES = ("variables", "state", "train_state", "default")
+_COLLECTIONS = ("params", "batch_stats", "buffers", "frozen")
+_METADATA_KEY = "purestep"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Named tensors, and what their source says about them."""
+
+    title: str
+    tensors: Mapping[str, Tensor]
+    task: str = ""
+    assets: Mapping[str, Any] | None = None
+    """`Task.assets` of the run that trained them."""
+    unstored: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Shapes and checksums of the pretrained weights that a run loads by name."""
+    notes: tuple[str, ...] = ()
+    outer: "Weights | None" = None
+    """The tree one level up: an entry such as "net" may be a layer of the model, and no wrapper."""
+
+
+def read(path: Path, part: str) -> Weights:
+    """The format is told by the content, whatever the file is called."""
+    with path.open("rb") as file:
+        start = file.read(64)
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
+    if start[8:9] == b"{" and not start.startswith(b"PK\x03\x04"):
+        if part:
+            raise InputError(f"{path} is a safetensors file, which has no part {part!r}. Leave the part out.")
+        return _read_safetensors(path)
+    if not start.startswith((b"PK\x03\x04", b"\x80")):
+        raise InputError(f"{path} is neither a safetensors file nor one that torch.save wrote.")
+    return find_weights(_unpickle(path), part, str(path))
+
+
+def write(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
+    """Writes a safetensors file in one step, with `record` as JSON in its metadata."""
+    owned, seen = {}, set()
+    for name, tensor in tensors.items():  # The format has no way to say that two names are tied.
+        tensor = tensor.detach().cpu().contiguous()
+        owned[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in seen else tensor
+        seen.add(tensor.untyped_storage().data_ptr())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.touch()
+        mode = partial.stat().st_mode  # The library would leave it readable by its owner alone.
+        safetensors.torch.save_file(owned, partial, {"format": "pt", _METADATA_KEY: json.dumps(record)})
+        partial.chmod(mode)
+        partial.replace(path)
+    except safetensors.SafetensorError as error:
+        raise RunError(f"Could not write {path}: {error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def find_weights(tree: Any, part: str, title: str) -> Weights:
+    """The model's tensors in a saved tree, with notes on where they were and on what else is there."""
+    keys = _keys_of(tree, part, title)
+    for key in keys:
+        tree = tree[key]
+    if not isinstance(tree, Mapping):
+        raise InputError(f"{title} holds a {type(tree).__name__}, not a dict of named weights.")
+    try:
+        return _innermost(tree, title, [*map(str, keys)], [], None)
+    except RecursionError:
+        raise InputError(f"{title} holds dicts that are nested without end.") from None
+
+
+def _innermost(
+    tree: Mapping[Any, Any], title: str, place: list[str], aside: list[str], outer: Weights | None
+) -> Weights:
+    groups = [key for key, value in tree.items() if isinstance(value, Mapping)]
+
+    def all_but(kept: Collection[str]) -> list[str]:
+        return [*aside, *(".".join([*place, str(key)]) for key in tree if key not in kept)]
+
+    if "params" in groups:
+        # A Flax TrainState may hold all the variables as its `params`.
+        collections = {key: tree[key] for key in _COLLECTIONS if key in groups}
+        collections |= tree["params"] if isinstance(tree["params"].get("params"), Mapping) else {}
+        return _flattened(collections, title, place, all_but(collections), outer)
+    here = _flattened(tree, title, place, aside, outer)
+    if wrapper := next((key for key in (*_WRAPPERS, *_STATES) if key in groups), None):
+        return _innermost(tree[wrapper], title, [*place, wrapper], all_but([wrapper]), here)
+    return here
+
+
+def _flattened(
+    tree: Mapping[Any, Any], title: str, place: list[str], aside: list[str], outer: Weights | None
+) -> Weights:
+    leaves = state_tree.unnest(tree)
+    tensors = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, Tensor)}
+    aside = [*aside, *(".".join([*place, name]) for name in leaves if name not in tensors)]
+    notes = [f"The weights are those under {'.'.join(place)}."] if place else []
+    notes += [f"Left aside: {', '.join(aside)}."] if aside else []
+    return Weights(title, tensors, notes=tuple(notes), outer=outer)
+
+
+def _keys_of(tree: Any, part: str, title: str) -> list[Any]:
+    keys = []
+    for word in part.split(".") if part else []:
+        by_text = {str(key): key for key in tree} if isinstance(tree, Mapping) else {}
+        if word not in by_text:
+            raise InputError(f"{title} has no part {part!r}. Where {word!r} would be: {listed(by_text, 20)}.")
+        keys.append(by_text[word])
+        tree = tree[by_text[word]]
+    return keys
+
+
+def _read_safetensors(path: Path) -> Weights:
+    try:
+        with safetensors.safe_open(path, framework="pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            record = json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}"))
+        task, assets = record.get("task", ""), record.get("assets")
+        return Weights(str(path), tensors, task, None if assets is None else dict(assets))
+    except (safetensors.SafetensorError, ValueError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"{path} is a damaged safetensors file: {error}. Copy or download it again."
+        ) from error
+
+
+def _unpickle(path: Path) -> Any:
+    try:
+        # Many scripts save their arguments beside the weights. A Namespace is only a dict of attributes.
+        # An open file keeps torch from choosing a reader by the file's suffix.
+        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with path.open("rb") as file:
+                return torch.load(file, map_location="cpu", weights_only=True)
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # torch.load raises many kinds.
+        needed = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
+        if needed or "TorchScript" in str(error):
+            raise InputError(
+                f"{path} holds more than weights ({needed[1] if needed else 'TorchScript'}), and reading it "
+                "could run code. Where you trust it, save it again as torch.save(model.state_dict(), ...)."
+            ) from None
+        raise InputError(f"{path} is damaged, or torch.save did not write it. Copy it again.") from error
