@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 _GROWTH = 1.5
 _SIMULATED_BATCHES = 20_000
 _CANDIDATE_CUTS = 200
+_USUAL_SHARE = 0.98
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -83,7 +84,13 @@ def choose_buckets(sizes: np.ndarray, count: int, multiple: int = 8) -> Buckets:
     cuts = [len(ends) - 1]
     for choice in reversed(choices):
         cuts.append(choice[cuts[-1]])
-    largest = [ordered[: ends[cut]].max(0) for cut in cuts if cut > 0]
+    # In the lower buckets, the few batches that are very large on another axis move up instead.
+    lower = [
+        [*np.quantile(ordered[: ends[cut], :-1], _USUAL_SHARE, axis=0, method="higher"), room[cut]]
+        for cut in reversed(cuts)
+        if 0 < cut < len(ends) - 1
+    ]
+    largest = np.maximum.accumulate(np.array([*lower, ordered.max(0)]))
     return Buckets(tuple(sorted({tuple(round_up(max(1, int(n)), multiple) for n in row) for row in largest})))
 
 

@@ -6,6 +6,7 @@ with located(f"{path}, annotation {index}"):
 
 import math
 import reprlib
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -79,10 +80,10 @@ def index(value: Any, name: str, length: int) -> int:
 
 
 def text(value: Any, name: str) -> str:
-    """A name, stripped. A number is taken as its digits."""
+    """A name, stripped and with its accents composed. A number is taken as its digits."""
     if isinstance(value, bool) or not isinstance(value, str | int) or not str(value).strip():
         raise InputError(f"{name} should be some text, not {reprlib.repr(value)}.")
-    return str(value).strip()
+    return unicodedata.normalize("NFC", str(value).strip())
 
 
 def identifier(value: Any, name: str) -> int | str:

@@ -29,7 +29,7 @@ def read(path: Path, tally: Tally) -> Annotations:
     document = read_json(path)
     scenes = []
     with located(path):
-        for name, written in records.mapping(document, "the file").items():
+        for name, written in sorted(records.mapping(document, "the file").items()):
             # There is no list of objects: an object is a distinct label and box.
             objects: dict[tuple[int, tuple[float, ...]], int] = {}
             relations = []
