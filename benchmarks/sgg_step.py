@@ -4,14 +4,14 @@
 
 All three train the same model on the same examples, with AdamW and clipping, in interleaved rounds.
 The plain loop's batches are packed like ours and not padded to any bucket, so it does the least work.
+With --config.model.dropout=0, the routes' mean losses over the first round agree.
 """
 
 import copy
 import os
-import statistics
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -85,11 +85,29 @@ def make_task(config: Any, mode: str, device: torch.device) -> tuple[pipeline.Ta
     return task, batches
 
 
-def run(step: Step, batches: Sequence[Any]) -> tuple[float, float]:
-    """(seconds, mean loss). Reading the loss waits for the device."""
-    start = time.perf_counter()
-    loss = torch.stack([step(batch) for batch in batches]).mean().item()
-    return time.perf_counter() - start, loss
+class Round(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    loss: float
+
+
+def run(step: Step, batches: Sequence[Any]) -> Round:
+    start, cpu_start = time.perf_counter(), time.process_time()
+    loss = torch.stack([step(batch) for batch in batches]).mean().item()  # Reading it waits for the device.
+    return Round(time.perf_counter() - start, time.process_time() - cpu_start, loss)
+
+
+def print_speeds(rounds: Mapping[str, Sequence[Round]], warm_up: Mapping[str, Round]) -> None:
+    """Medians, against the first route. On a busy machine, use one thread and read the speed by CPU time."""
+    print(f"{'':26}{'ms/step':>9}{'speed':>8}{'range':>12}{'by CPU time':>13}{'first loss':>12}")
+    plain = np.array(next(iter(rounds.values())))
+    for name, results in rounds.items():
+        seconds = np.array(results)[:, 0]
+        speeds, cpu_speeds, _ = (plain / np.array(results)).T
+        print(
+            f"{name:26}{1000 * np.median(seconds) / BATCHES.value:9.2f}{np.median(speeds):7.2f}x"
+            f"{speeds.min():7.2f}-{speeds.max():.2f}{np.median(cpu_speeds):12.2f}x{warm_up[name].loss:12.5f}"
+        )
 
 
 def main(argv: list[str]) -> None:
@@ -106,26 +124,20 @@ def main(argv: list[str]) -> None:
         "uncompiled, in buckets": (our_loop(padded_task, device, uncompiled), padded),
         "compiled (compile=on)": (our_loop(padded_task, device, compiled), padded),
     }
-    first_step, _ = run(our_loop(padded_task, device, compiled), padded[:1])
+    first_step = run(our_loop(padded_task, device, compiled), padded[:1]).seconds
     warm_up = {name: run(*route) for name, route in routes.items()}
     graphs = compiled.num_graphs
 
-    seconds: dict[str, list[float]] = {name: [] for name in routes}
+    rounds: dict[str, list[Round]] = {name: [] for name in routes}
     for _ in range(ROUNDS.value):
         for name, route in routes.items():
-            seconds[name].append(run(*route)[0])
+            rounds[name].append(run(*route))
 
     print(
         f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads, load "
         f"{os.getloadavg()[0]:.1f}"
     )
-    print(f"{'':26}{'ms/step':>9}{'speed':>8}{'range':>12}{'first round loss':>18}")
-    for name, times in seconds.items():
-        ratios = [plain / ours for plain, ours in zip(seconds["plain eager loop"], times, strict=True)]
-        print(
-            f"{name:26}{1000 * statistics.median(times) / len(padded):9.2f}{statistics.median(ratios):7.2f}x"
-            f"{min(ratios):7.2f}-{max(ratios):.2f}{warm_up[name][1]:18.5f}"
-        )
+    print_speeds(rounds, warm_up)
     for part in ("pairs", "objects"):
         print(
             f"padding: {1 - torch.cat([batch[part].real for batch in padded]).float().mean():.1%} of "
