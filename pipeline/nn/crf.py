@@ -18,7 +18,7 @@ from pipeline.nn.recurrent import reverse_steps, take_steps
 
 # A chunk's summary costs tags ** 3 a step where the plain recursion costs tags ** 2, so past this many
 # rows * tags ** 3 a CPU does the plain recursion sooner.
-_MAX_CHUNKED_WORK = 40_000
+_MAX_CHUNKED_WORK = 15_000
 
 
 class Lattice(NamedTuple):
@@ -69,16 +69,16 @@ class CRF(nn.Module):
         transitions, start = _wide(self.transitions), _wide(self.start)
         transitions = transitions if allowed is None else transitions.masked_fill(~allowed, -math.inf)
         start = start if allowed_first is None else start.masked_fill(~allowed_first, -math.inf)
-        rows, steps, tags = emissions.shape
+        rows, steps = mask.shape
         best = _scan(start.expand(rows, -1), transitions.expand(rows, -1, -1), emissions, _max_product)
         score, last = (_at_last_step(best, mask) + self.end).max(-1)
         # pointers[t] maps a tag at t + 1 to the best one at t. From the last step on, all lead to `last`.
-        pointers = (best[:, :, None, :] + transitions.T).argmax(-1)
+        pointers = (best[:, :, None, :] + transitions.T).max(-1).indices  # Faster than argmax on a CPU.
         pointers = torch.where(F.pad(mask[:, 1:], (0, 1))[..., None], pointers, last[:, None, None])
         # Each round composes a map with the one `reach` steps on, until all have reached the end.
         for reach in (2**power for power in range((steps - 1).bit_length())):
             pointers[:, :-reach] = pointers[:, :-reach].gather(2, pointers[:, reach:])
-        return pointers[:, :, tags - 1], score
+        return pointers[:, :, 0], score
 
 
 def _wide(tensor: Tensor) -> Tensor:

@@ -35,8 +35,10 @@ class _Direction(nn.Module):
         weights = [getattr(self, name) for name in self.names]
         if x.is_cuda:  # cuDNN wants them in one block, and warns at each call otherwise.
             weights = in_one_block(weights)
-        start = x.new_zeros(1, len(x), self.width)
-        return torch.lstm(x, (start, start), weights, True, 1, 0.0, torch.is_grad_enabled(), False, True)[0]
+        x = x.to(weights[0].dtype)
+        start, train = (x.new_zeros(1, len(x), self.width),) * 2, torch.is_grad_enabled()
+        with torch.autocast("cpu", enabled=False):  # Many processors have no half-precision LSTM kernel.
+            return torch.lstm(x, start, weights, True, 1, 0.0, train, False, True)[0]
 
 
 class BiLSTM(nn.Module):
