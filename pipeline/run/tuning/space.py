@@ -62,8 +62,8 @@ class Dimension:
         if self.kind == "int":
             return trial.suggest_int(self.name, low, high)
         drawn = trial.suggest_float(self.name, low, high, log=self.kind == "log_uniform")
-        rounded = float(f"{drawn:.{_DIGITS}g}")
-        return rounded if low <= rounded <= high else drawn
+        scale = min(abs(drawn), high - low) or high - low
+        return min(max(round(drawn, _DIGITS - 1 - math.floor(math.log10(scale))), low), high)
 
 
 @dataclass(frozen=True)
