@@ -57,8 +57,8 @@ def to_array(tensor: Tensor, name: str, *, copy: bool = True) -> Any:
         raise InputError(f"{name} is not a dense tensor on a CPU or CUDA device, so JAX cannot take it.")
     if tensor.is_cuda and jax.default_backend() == "cpu":
         raise InputError(
-            f"{name} is on {tensor.device}, but JAX has only the CPU. Install JAX for CUDA and leave "
-            "JAX_PLATFORMS unset, or move the tensors to the CPU."
+            f"{name} is on {tensor.device}, but JAX has only the CPU. Install JAX for CUDA and set "
+            "JAX_PLATFORMS=cuda,cpu, or move the tensors to the CPU."
         )
     source, dtype = tensor.detach(), torch_dtype(jax_dtype(tensor.dtype, name), name)
     if dtype != source.dtype:

@@ -19,14 +19,14 @@ _PROJECTIONS = ("query", "key", "value")
 
 @dataclass(frozen=True)
 class Rule:
-    """A weight is cut along its first axis into a piece for each name. Each is permuted, then reshaped."""
+    """Cuts a weight along its first axis into a piece for each name, and permutes and reshapes each."""
 
     names: tuple[str, ...]
     axes: tuple[int, ...]
     shape: tuple[int, ...]
     collection: str = "params"
     dense: bool = False
-    """Flax's DenseGeneral may keep the features of a Linear layer on several axes, such as heads and depth."""
+    """Flax's DenseGeneral may keep a Linear layer's features on several axes, such as heads and depth."""
 
     def split(self, weight: Tensor) -> dict[str, Tensor]:
         pieces = weight.chunk(len(self.names)) if len(self.names) > 1 else [weight]

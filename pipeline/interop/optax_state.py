@@ -28,7 +28,7 @@ def to_optax(state: TrainState, like: Any, *, renames: Mapping[str, str] | None 
         renames: As for `to_flax`.
     """
     found = _OptaxState.of(like)
-    tensors = dict.fromkeys(found.counts, state.opt_state["count"])
+    tensors: dict[str, Any] = dict.fromkeys(found.counts, state.opt_state["count"])
     for pairs in _pair_slots(state, found, renames).values():
         tensors |= pairs.outgoing()
     return leaves.filled(like, tensors)
@@ -82,12 +82,14 @@ class _OptaxState:
         found = cls(leaves.named(tree), [], defaultdict(dict), [])
         for path, leaf in found.leaves.items():
             parts = path.split(".")
-            if slot := next((part for part in parts if part in _SLOTS), None):
+            # The outermost such name counts: a layer may be called "mu" too.
+            slot = next((part for part in parts if part in (*_SLOTS, "acc_grads")), None)
+            if slot == "acc_grads":
+                found.accumulated.append(path)
+            elif slot:
                 inner = ".".join(parts[parts.index(slot) + 1 :])
                 if (other := found.moments[slot].setdefault(inner, path)) != path:
                     raise InputError(f"The Optax state keeps one moment twice: {other} and {path}.")
-            elif "acc_grads" in parts:
-                found.accumulated.append(path)
             elif getattr(leaf, "shape", ()):
                 raise InputError(f"The Optax state has {path}, for which our optimizers have no place.")
             elif _counts_updates(path.removesuffix(".value"), found.leaves):

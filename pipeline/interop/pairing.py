@@ -47,7 +47,7 @@ def pair(
         for name in tensors
         if name not in optional or rules[name].names[0] in found
     }
-    expected = {}
+    expected: dict[str, Tensor] = {}
     for name, rule in fitted.items():
         expected |= dict.fromkeys(rule.names, tensors[name].new_empty(rule.shape, device="meta"))
     found |= {name: arrays.widened(found[name], expected[name].dtype) for name in found.keys() & expected}

@@ -97,7 +97,7 @@ def torch_amsgrad(lr, b2=0.999, eps=1e-8):
     def correction(count):
         return jnp.sqrt(1 - b2 ** (count + 1))
 
-    inject = optax.inject_hyperparams(optax.amsgrad, static_args=["bias_correction_mu", "bias_correction_nu"])
+    inject = optax.inject_hyperparams(optax.amsgrad)
     return inject(
         lambda n: lr * correction(n), b2=b2, eps=lambda n: eps * correction(n), bias_correction_nu=False
     )

@@ -1,0 +1,141 @@
+"""The scene graph model's Transformer head in plain JAX, read from a checkpoint. It imports no torch.
+
+python main.py --config=configs/sgg.py --config.data.images=none --workdir=runs/geometry
+python docs/examples/sgg_head_in_jax.py runs/geometry
+
+For a run with images, `predicate_logits` also needs the two results of `model.appearance`.
+"""
+
+import itertools
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import orbax.checkpoint as ocp
+from jax import Array
+
+Params = dict[str, Any]
+
+
+def read_run(workdir: Path) -> tuple[Params, dict[str, Any]]:
+    """The best checkpoint's weights, and `config.model`."""
+    step = json.loads((workdir / "results.json").read_text())["step"]
+    tree = ocp.StandardCheckpointer().restore(workdir.resolve() / "checkpoints" / str(step) / "state")
+    settings = json.loads((workdir / "config.json").read_text())["config"]["model"]
+    if settings["head"] != "transformer" or settings["protocol"] == "sgcls":
+        raise SystemExit("This example covers the Transformer head with given labels: predcls and sgdet.")
+    return tree["params"], settings
+
+
+def linear(layer: Params, x: Array) -> Array:
+    return x @ layer["weight"].T + layer.get("bias", 0)  # Checkpoints keep torch's axis order.
+
+
+def mlp(layers: Params, x: Array) -> Array:
+    for index in sorted(layers, key=int):
+        x = jax.nn.relu(linear(layers[index], x))
+    return x
+
+
+def pair_linear(layer: Params, subjects: Array, objects: Array, pairs: Array) -> Array:
+    return linear(layer["subject"], subjects)[pairs[:, 0]] + linear(layer["object"], objects)[pairs[:, 1]]
+
+
+def layer_norm(layer: Params, x: Array) -> Array:
+    return jax.nn.standardize(x, epsilon=1e-5) * layer["weight"] + layer["bias"]
+
+
+def encoder(layers: Params, x: Array, settings: dict[str, Any]) -> Array:
+    def attention(layer: Params, x: Array) -> Array:
+        q, k, v = linear(layer["query_key_value"], x).reshape(len(x), 3, settings["heads"], -1).swapaxes(0, 1)
+        return linear(layer["output"], jax.nn.dot_product_attention(q, k, v).reshape(x.shape))
+
+    def feed_forward(layer: Params, x: Array) -> Array:
+        return linear(layer["2"], jax.nn.relu(linear(layer["0"], x)))
+
+    for index in sorted(layers.get("attention", ()), key=int):
+        for name, fn in (("attention", attention), ("feed_forward", feed_forward)):
+            inner, norm = layers[name][index]["inner"], layers[name][index]["norm"]
+            x = (
+                x + fn(inner, layer_norm(norm, x))
+                if settings["pre_norm"]
+                else layer_norm(norm, x + fn(inner, x))
+            )
+    return layer_norm(layers["norm"], x) if settings["pre_norm"] else x
+
+
+def box_features(start: Array, stop: Array) -> Array:
+    sides = stop - start
+    return jnp.hstack([sides, (start + stop) / 2, start, stop, sides.prod(1, keepdims=True)])
+
+
+def pair_features(start: Array, stop: Array, long_side: Array) -> Array:
+    """From corners [pairs, subject or object, x or y] in pixels."""
+    sides, origin = stop - start, start.min(1)
+    extent, areas = stop.max(1) - origin, sides.prod(2)
+    shared = (sides.sum(1) - extent).clip(0).prod(1, keepdims=True)
+    offset = (start + stop)[:, 0] / 2 - (start + stop)[:, 1] / 2
+    return jnp.hstack(
+        [
+            *(2 * (corner[:, role] - origin) / extent - 1 for role in (0, 1) for corner in (start, stop)),
+            jnp.log(sides[:, 0] / sides[:, 1]),
+            jnp.log(8 * sides / long_side).reshape(-1, 4),
+            jnp.arcsinh(offset / jnp.sqrt(sides.prod(1))),
+            shared / areas,
+            shared / (areas.sum(1, keepdims=True) - shared),
+        ]
+    )
+
+
+def predicate_logits(
+    params: Params,
+    settings: dict[str, Any],
+    boxes: Array,
+    labels: Array,
+    pairs: Array,
+    size: Array,
+    appearance: tuple[Array, Array] | None = None,
+) -> Array:
+    """[pairs, predicates] for one image: boxes [n, 4], labels [n], pairs [pairs, 2], (width, height)."""
+    looks, union_looks = appearance or (jnp.zeros((len(boxes), 0)), 0)
+    start, stop, head = boxes[:, :2], boxes[:, 2:] + 1, params["head"]
+    position = mlp(params["position"], box_features(start / size, stop / size))
+    nodes = linear(
+        params["node_input"], jnp.hstack([looks, position, params["label_embedding"]["weight"][labels]])
+    )
+    layout = linear(params["pair_geometry"], pair_features(start[pairs], stop[pairs], size.max()))
+    unions = jax.nn.relu(layout + pair_linear(params["pair_objects"], nodes, nodes, pairs))
+    unions = mlp(params["pair_mlp"], unions) + union_looks
+
+    context = encoder(head["object_context"], nodes, settings)
+    edges = linear(
+        head["edge_input"], jnp.hstack([looks, context, head["label_embedding"]["weight"][labels]])
+    )
+    subjects, objects = jnp.split(linear(head["roles"], encoder(head["edge_context"], edges, settings)), 2, 1)
+    logits = linear(head["classifier"], pair_linear(head["gate"], subjects, objects, pairs) * unions)
+    logits += pair_linear(head["context_classifier"], subjects, objects, pairs)
+    if "frequency_bias" in params:
+        logits += params["frequency_bias"][labels[pairs[:, 0]], labels[pairs[:, 1]]]
+    return logits
+
+
+def main(workdir: Path) -> None:
+    params, settings = read_run(workdir)
+    if "appearance" in params:
+        raise SystemExit("This run used images. Train one with --config.data.images=none.")
+    names = json.loads((workdir / "assets.json").read_bytes())
+    boxes, labels = jnp.array([[40.0, 20, 70, 50], [30, 51, 90, 100]]), jnp.array([1, 2])
+    pairs = jnp.array(list(itertools.permutations(range(len(boxes)), 2)))
+    score = jax.jit(lambda params, *scene: predicate_logits(params, settings, *scene))
+    for pair, logits in zip(
+        pairs, score(params, boxes, labels, pairs, jnp.array([128.0, 128.0])), strict=True
+    ):
+        subject, target = (names["classes"][label] for label in labels[pair])
+        print(subject, names["predicates"][1 + logits[1:].argmax()], target, sep=" | ")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
