@@ -85,8 +85,8 @@ def _run_model(
             shares = losses.shares(values, part_counts, totals)
             objective = shares["loss"] * state.loss_scale["scale"] if state.loss_scale else shares["loss"]
             # Activation checkpointing recomputes in here, while the state's weights are still in place.
-            if backward and objective.requires_grad:
-                objective.backward()
+            if backward:
+                _backward(objective, list(params.values()))
             for name, share in shares.items():
                 metrics[name] = metrics[name] + share.detach() if name in metrics else share.detach().clone()
             objectives.append(objective)
@@ -105,6 +105,27 @@ def _run_model(
         **aux,
         "buffers": {name: assigned.get(name, buffers[name]).detach() for name in buffers},
     }
+
+
+def _backward(objective: Tensor, leaves: list[Tensor]) -> None:
+    if not objective.requires_grad:
+        raise InputError("The loss does not depend on any trainable parameter. Is it detached?")
+    # Naming the inputs keeps the tracer's tensors out of the `.grad` of, say, a teacher in a closure.
+    named = modes.is_tracing() and not _has_reentrant_checkpoint(objective)
+    objective.backward(inputs=leaves if named else None)
+
+
+def _has_reentrant_checkpoint(objective: Tensor) -> bool:
+    """That kind hides its parameters from the graph, and refuses named inputs."""
+    pending, seen = [objective.grad_fn], set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            if "CheckpointFunction" in node.name():
+                return True
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+    return False
 
 
 def _carry_arguments(state: TrainState, parts: Sequence[Batch]) -> list[tuple[Any, ...]]:

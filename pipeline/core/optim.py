@@ -56,6 +56,7 @@ class Optimizer:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "groups", tuple(self.groups))
+        object.__setattr__(self, "betas", tuple(self.betas))
         numbers = {
             "lr": self.lr,
             "weight_decay": self.weight_decay,

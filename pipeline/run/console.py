@@ -29,6 +29,11 @@ class _Handler(logging.Handler):
             _terminal.print(Text(prefix + record.getMessage(), "yellow" if prefix else ""), soft_wrap=True)
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """The console has the message, and the next checkpoint or metric reports the disk's fault."""
+
+
 class _Backlog(logging.Handler):
     """Keeps what is said before the run has a directory."""
 
@@ -51,7 +56,7 @@ def speaking(verbosity: str, leads: bool = True) -> Iterator[Callable[[Path], No
     backlog = _Backlog()
 
     def write_to(path: Path) -> None:
-        backlog.file = logging.FileHandler(path, encoding="utf-8")
+        backlog.file = _LogFile(path, encoding="utf-8")
         backlog.file.setFormatter(
             logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
         )

@@ -240,6 +240,7 @@ class Loop:
     def interrupt(self) -> None:
         self.save_once()
         self.finish_writing()
+        log.info("Saved step %d.", self.step)
         raise signals.Interrupted
 
     def finish_writing(self) -> None:

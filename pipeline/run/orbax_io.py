@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import logging
 import os
 import shutil
 import sys
@@ -91,7 +92,6 @@ def read(directory: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     except (MemoryError, ImportError, PermissionError):
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds.
-        _ignore_abandoned_reads()
         if "PERMISSION_DENIED" in str(error):
             raise PermissionError(f"No permission to read {directory}.") from error
         raise DamagedCheckpointError(
@@ -117,18 +117,24 @@ def read_tree(directory: Path) -> Any:
     ocp = import_orbax()
     import jax
 
+    def wanted(leaf: Any) -> Any:
+        is_text = isinstance(leaf, ocp.metadata.StringMetadata)
+        return ocp.RestoreArgs(restore_type=str if is_text else np.ndarray)
+
     with plain_path(directory) as path, ocp.PyTreeCheckpointer() as reader:
         layout = reader.metadata(path).item_metadata.tree
-        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), layout)
+        as_numpy = jax.tree.map(wanted, layout)
         return reader.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
 
 
 @functools.cache
-def _ignore_abandoned_reads() -> None:
-    """After one read fails, the others finish late, and each would print a traceback about a closed loop."""
+def _quieten() -> None:
+    # Orbax warns when it reads one item of a checkpoint as a tree of its own.
+    logging.getLogger("absl").addFilter(lambda record: "_CHECKPOINT_METADATA" not in record.getMessage())
     previous = sys.unraisablehook
 
     def hook(event: Any) -> None:
+        # When one array fails, the others finish late, and each would print a traceback.
         if event.object is not None or str(event.exc_value) != "Event loop is closed":
             previous(event)
 
@@ -142,6 +148,7 @@ def import_orbax() -> Any:
     warnings.filterwarnings("ignore", message=r"os\.fork\(\) was called", category=RuntimeWarning)
     import orbax.checkpoint
 
+    _quieten()
     return orbax.checkpoint
 
 

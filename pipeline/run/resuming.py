@@ -15,6 +15,18 @@ from pipeline.run.team import Team
 
 log = logging.getLogger(__name__)
 
+_RUN_FILES = ("checkpoints", "metrics.jsonl", "results.json", "report.json", "assets.json", "frozen", "dump")
+
+
+def require_ours(workdir: Path) -> None:
+    """Refuses a directory in which a run would overwrite another program's files."""
+    if (workdir / "config.json").exists():
+        rundir.read_record(workdir)
+    elif taken := [name for name in _RUN_FILES if (workdir / name).exists()]:
+        raise InputError(
+            f"{workdir} is not a run directory, but has its own {taken[0]}. Choose another --workdir."
+        )
+
 
 def previous_record(workdir: Path, config: ConfigDict, data_id: str) -> dict[str, Any] | None:
     """The config.json that this run continues, after checking that it may; None for a new run."""
@@ -23,9 +35,7 @@ def previous_record(workdir: Path, config: ConfigDict, data_id: str) -> dict[str
     elif config.checkpoint.resume_from:
         source = _source_checkpoint(config).parents[1]
     else:
-        if (workdir / "config.json").exists():
-            rundir.read_record(workdir)  # Refuses another program's file. A run that never saved starts anew.
-        return None
+        return None  # A run that never saved starts anew.
     record = rundir.read_record(source)
     identity.require_resumable(record, config, data_id, source)
     return record
@@ -37,6 +47,7 @@ def adopt_source(workdir: Path, config: ConfigDict) -> None:
         return
     source = _source_checkpoint(config)
     run, progress = source.parents[1], checkpoints.read(source).meta["progress"]
+    rundir.write_json(workdir / "config.json", rundir.read_record(run))
     if (run / storage.RUN_FROZEN_FOLDER).exists():
         shutil.copytree(
             run / storage.RUN_FROZEN_FOLDER, workdir / storage.RUN_FROZEN_FOLDER, dirs_exist_ok=True

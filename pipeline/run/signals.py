@@ -12,6 +12,7 @@ EXIT_TRY_AGAIN = 75  # EX_TEMPFAIL
 _REPEAT_SECONDS = 2.0  # A launcher forwards the Ctrl-C that the terminal has already delivered.
 
 _received: list[tuple[int, float]] = []
+_at_once = threading.Event()
 
 
 class Interrupted(SystemExit):
@@ -30,6 +31,9 @@ def _handle(number: int, frame: FrameType | None) -> None:
     if number == signal.SIGINT and any(n == number and now - then > _REPEAT_SECONDS for n, then in _received):
         raise KeyboardInterrupt
     _received.append((number, now))
+    if _at_once.is_set():
+        _at_once.clear()
+        raise Interrupted
 
 
 @contextlib.contextmanager
@@ -48,6 +52,18 @@ def deferred() -> Iterator[None]:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         _received.clear()
+
+
+@contextlib.contextmanager
+def at_once() -> Iterator[None]:
+    """For long work that leaves nothing to save, such as reading data or running a detector into a cache."""
+    if _received:
+        raise Interrupted
+    _at_once.set()
+    try:
+        yield
+    finally:
+        _at_once.clear()
 
 
 @contextlib.contextmanager

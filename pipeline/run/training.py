@@ -1,9 +1,11 @@
 """`train`: sets a run up, hands it to the loop, and scores its best checkpoint."""
 
 import contextlib
+import errno
 import logging
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from ml_collections import ConfigDict
 from torch.utils.data import IterableDataset
 
 from pipeline.core import patterns
+from pipeline.core.errors import InputError, RunError
 from pipeline.core.sharding import gather_state
 from pipeline.core.state import TrainState
 from pipeline.core.task import Request, Task
@@ -61,20 +64,31 @@ def train(
         RunError: The run diverged, the disk is full, or another process ended.
         SystemExit: With status 75, after saving on SIGTERM, SIGINT or SIGUSR1.
     """
-    with signals.deferred(), entered(config) as context, contextlib.ExitStack() as owned:
+    with signals.deferred(), entered(config) as context, _explaining_stops(context):
         config, team = context.config, context.team
-        task = building.build_task(config, Request("train"))
+        # Several processes must agree on where they stop, and first do so in the loop.
+        with signals.at_once() if team.size == 1 else contextlib.nullcontext():
+            task = building.build_task(config, Request("train"))
         _check(context, task)
         data_id = team.by_leader(lambda: building.data_id(task))
         name = name or (config.task if isinstance(config.task, str) else "run")
         folder = Path(workdir or Path("runs") / f"{name}-{identity.run_hash(config, data_id)}").expanduser()
-        try:
+        with contextlib.ExitStack() as owned:
             return _train(context, task, data_id, folder, owned, on_evaluation, val_only)
-        except (signals.Interrupted, scoring.ScoringStopped):
-            if team.leads:
-                last = max(checkpoints.steps_in(folder), default=0)
-                log.error("Stopped by a signal at step %d. To resume:\n  %s", last, rundir.command_line())
-            raise signals.Interrupted from None
+
+
+@contextlib.contextmanager
+def _explaining_stops(context: Context) -> Iterator[None]:
+    try:
+        yield
+    except (signals.Interrupted, scoring.ScoringStopped):
+        if context.team.leads:
+            log.error("Stopped by a signal. To resume:\n  %s", rundir.command_line())
+        raise signals.Interrupted from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise RunError("The disk is full. The checkpoints are whole: free some space and resume.") from error
 
 
 def _check(context: Context, task: Task) -> None:
@@ -107,6 +121,7 @@ def _train(
 
     def claim() -> dict[str, Any] | None:
         owned.enter_context(rundir.locked(workdir))
+        resuming.require_ours(workdir)
         checkpoints.tidy(workdir)
         previous = resuming.previous_record(workdir, config, data_id)
         resuming.adopt_source(workdir, config)
@@ -134,8 +149,8 @@ def _train(
     compiles = (
         auto if config.compile == "auto" else config.compile == "on"
     ) and not config.guard.detect_anomaly
-    if not continues:
-        team.by_leader(claim)
+    if not continues and team.by_leader(claim):
+        raise InputError(f"Another run has just used {workdir}. Run the command again to resume that one.")
 
     logbook, writer = None, None
     if team.leads:

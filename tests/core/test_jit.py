@@ -150,6 +150,17 @@ def test_a_tensor_passed_twice_is_two_inputs():
     assert_close(step(state, (x, y)), pipeline.train_step(state, (x, y)))
 
 
+def test_tracing_leaves_a_module_in_a_closure_alone():
+    teacher = mlp(seed=1)
+    task = pipeline.Task(
+        mlp(), lambda model, batch: (model(batch["x"]) - teacher(batch["x"])).square().mean()
+    )
+    state, step = pipeline.init_state(task, optim.sgd(0.1)), pipeline.jit(pipeline.train_step, backend="fx")
+    actual = step(state, make_batch())
+    assert (step.num_graphs, teacher[0].weight.grad) == (1, None)
+    assert_close(actual, pipeline.train_step(state, make_batch()))
+
+
 def test_python_randomness_is_not_frozen_into_a_graph():
     task = pipeline.Task(mlp(), lambda model, batch: classify(model, batch) * random.random())
     step, state = pipeline.jit(pipeline.train_step, backend="fx"), pipeline.init_state(task, optim.sgd(0.1))

@@ -81,16 +81,16 @@ def layer_inputs():
 
 def test_a_copied_ticket_gives_the_same_gradients():
     inputs = layer_inputs()
-    *outputs, ticket = torch.ops.purestep.recurrent_layer("gru", inputs, True)
+    *outputs, ticket = torch.ops.purestep.recurrent_layer("gru", inputs, True, None)
     recomputed, recorded = (
-        torch.ops.purestep.recurrent_layer_backward("gru", inputs, True, given, outputs)
+        torch.ops.purestep.recurrent_layer_backward("gru", inputs, True, None, given, outputs)
         for given in (ticket.clone(), ticket)
     )
     assert_same(recomputed, recorded)
 
 
 def test_a_recording_that_no_backward_pass_reads_is_freed_with_its_ticket():
-    ticket = torch.ops.purestep.recurrent_layer("gru", layer_inputs(), True)[-1]
+    ticket = torch.ops.purestep.recurrent_layer("gru", layer_inputs(), True, None)[-1]
     leaf = weakref.ref(ticket.untyped_storage().purestep_recording[0][0])
     assert leaf() is not None
     del ticket

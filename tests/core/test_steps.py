@@ -168,6 +168,7 @@ def test_the_loss_scale_backs_off_and_grows(monkeypatch):
     ("loss_fn", "count_fn", "message"),
     [
         (lambda model, batch: model(batch["x"]), None, r"scalar tensor, not shape \(12, 3\)"),
+        (lambda *a: classify(*a).detach(), None, "Is it detached"),
         (lambda model, batch: 1.0, None, "not float"),
         (lambda *a: {"loss": classify(*a), "accuracy": classify(*a)}, None, "added up"),
         (lambda *a: {"lr": classify(*a)}, None, "lr, which is taken"),

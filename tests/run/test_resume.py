@@ -112,7 +112,7 @@ def test_a_signal_to_the_whole_group_saves_and_says_how_to_resume(tmp_path, unin
     )
     job.signal_group(number)
     assert job.status() == 75, job.output
-    assert f"at step {checkpoints.steps_in(workdir)[-1]}. To resume:" in job.output
+    assert f"Saved step {checkpoints.steps_in(workdir)[-1]}.\nStopped by a signal. To resume:" in job.output
     assert "Traceback" not in job.output
     assert cli.run(arguments) == 0
     assert_same_run(workdir, uninterrupted)
@@ -146,6 +146,24 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits(tmp_path, kills)
     events = EventAccumulator(str(workdir / "tensorboard")).Reload()
     for split in ("train", "val"):
         assert [event.step for event in events.Scalars(f"{split}/loss")] == column(workdir, split, "step")
+
+
+def test_a_signal_does_not_wait_for_the_task_to_be_built(tmp_path, capsys):
+    def build(config):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(60)
+
+    with pytest.raises(signals.Interrupted):
+        train(tmp_path, {"task": build})
+    assert "To resume" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl"])
+def test_another_programs_files_are_not_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(pipeline.InputError, match="Choose another --workdir"):
+        train(tmp_path)
+    assert (tmp_path / name).read_text() == "{}"
 
 
 def test_a_finished_run_says_so_and_a_longer_one_continues_on_the_first_horizon(tmp_path, capsys):
@@ -271,7 +289,7 @@ def test_a_failed_write_stops_the_run_and_leaves_earlier_checkpoints_whole(tmp_p
 
 def test_a_workdir_has_one_owner_until_it_dies_but_any_number_of_readers(tmp_path, capsys):
     workdir = tmp_path / "run"
-    arguments = [TOY, f"--workdir={workdir}", "--config.checkpoint.every=2", "--config.data.num_workers=1"]
+    arguments = [TOY, f"--workdir={workdir}", "--config.checkpoint.every=20", "--config.data.num_workers=1"]
     job = Job.command(
         tmp_path / "out", [*arguments, "--config.train.steps=100000"], environment={"TOY_SLEEP": "0.02"}
     )

@@ -1,0 +1,35 @@
+"""What every shipped task must do. A new task is tested here by being in `pipeline.tasks`."""
+
+import pytest
+
+from pipeline import cli, tasks
+from tests.helpers import assert_close
+from tests.runs import flags, last_tensors, rows, run_ranks
+
+SHORT_AND_COMPARABLE = {
+    "device": "cpu",
+    "train.steps": 4,
+    "train.accum_steps": 2,
+    "data.batch_size": 6,
+    "model.dropout": 0.0,
+    "optim.name": "sgd",
+    "optim.warmup_steps": 0,
+    "parallel.sync_batchnorm": True,
+    "parallel.shard_optimizer": True,
+    "log.tensorboard": False,
+    "log.pictures": 0,
+}
+
+
+@pytest.mark.parametrize("name", tasks.names())
+def test_two_processes_match_one(tmp_path, name):
+    def command(folder):
+        return [f"--config={name}", f"--workdir={tmp_path / folder}", *flags(SHORT_AND_COMPARABLE)]
+
+    cache = {"PURESTEP_CACHE": str(tmp_path / "shared-cache")}
+    run_ranks(tmp_path, 2, cli.run, command("two"), environments={0: cache, 1: cache})
+    assert cli.run(command("one")) == 0
+    assert_close(last_tensors(tmp_path / "two"), last_tensors(tmp_path / "one"), atol=1e-5)
+    assert rows(tmp_path / "two", "train") == [
+        pytest.approx(row, rel=1e-4) for row in rows(tmp_path / "one", "train")
+    ]
