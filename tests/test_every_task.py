@@ -31,5 +31,5 @@ def test_two_processes_match_one(tmp_path, name):
     assert cli.run(command("one")) == 0
     assert_close(last_tensors(tmp_path / "two"), last_tensors(tmp_path / "one"), atol=1e-5)
     assert rows(tmp_path / "two", "train") == [
-        pytest.approx(row, rel=1e-4) for row in rows(tmp_path / "one", "train")
+        pytest.approx(row, abs=1e-4) for row in rows(tmp_path / "one", "train")
     ]
