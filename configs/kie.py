@@ -68,6 +68,7 @@ def _full() -> ConfigDict:
     model.fold_case = False
     model.max_words = 0
     model.layout_features = False
+    model.iob_prior = False
 
     config.train.epochs = 100.0
     config.optim.update(name="amsgrad", lr=1e-4, schedule="step", step_epochs=30.0, gamma=0.1)
@@ -75,6 +76,13 @@ def _full() -> ConfigDict:
     config.predict.constrained = True
     config.predict.min_confidence = 0.02
     config.predict.pick_text = False
+    config.tune.update(epochs=5, epoch_examples=400)
+    config.tune.spaces.width = tuple(
+        (f"model.{key}", "choice", (32, 64, 128, 256)) for key in ("hidden_dim", "lstm_dim")
+    )
+    config.tune.spaces.noise = tuple(
+        (key, "uniform", 0.0, 0.4) for key in ("model.dropout", "data.char_dropout", "data.word_dropout")
+    )
     return config
 
 
@@ -84,9 +92,9 @@ def _small() -> ConfigDict:
     config.model.update(backbone="none", fine_stem=False, image_width=192, image_height=384)
     config.model.update(roi_channels=16, pooler_resolution=2)
     config.model.update(hidden_dim=64, ffn_dim=128, encoder_layers=1, learning_dim=8, graph_dim=32)
-    config.model.update(lstm_dim=64, fold_case=True, max_words=5000, layout_features=True)
-    config.train.update(epochs=30.0, eval_every_epochs=2.0, log_every=100)
-    config.optim.update(name="adamw", lr=4e-3, weight_decay=0.05, clip_norm=10.0)
+    config.model.update(lstm_dim=64, fold_case=True, max_words=5000, layout_features=True, iob_prior=True)
+    config.train.update(epochs=24.0, eval_every_epochs=3.0, log_every=100)
+    config.optim.update(name="adamw", lr=5e-3, weight_decay=0.05, clip_norm=10.0)
     config.optim.update(schedule="cosine", warmup_steps=50)
     config.monitor.update(metric="string_f1", patience=0)
     return config

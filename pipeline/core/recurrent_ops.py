@@ -36,19 +36,20 @@ def _autograd_on() -> Iterator[None]:
         yield
 
 
-def _record(kind: str, inputs: list[Tensor], biased: bool) -> tuple[list[Tensor], list[Tensor]]:
-    """The leaves and outputs of one layer. `inputs` is x [steps, rows, width], the states, the weights."""
-    with _autograd_on(), torch.autocast(inputs[0].device.type, enabled=False):
-        # Copies, because a compiled graph reuses its buffers. cuDNN wants the weights in one block.
-        split = 1 + _state_count(kind)
-        (x, *states), weights = (
-            _own_copies(inputs[:split]),
-            in_one_block([w.detach() for w in inputs[split:]]),
-        )
-        weights = [weight.detach() for weight in weights]
+def _record(
+    kind: str, inputs: list[Tensor], biased: bool, steps: Tensor | None
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The leaves and outputs of one layer."""
+    # Copies, because a compiled graph reuses its buffers. cuDNN wants the weights in one block.
+    split = 1 + _state_count(kind)
+    x, *states = _own_copies(inputs[:split])
+    weights = [weight.detach() for weight in in_one_block(inputs[split:])]
+    start, both_ways = states if kind == "lstm" else states[0], len(states[0]) == 2
+    with _autograd_on(), torch.autocast(x.device.type, enabled=False):
         leaves = [tensor.requires_grad_() for tensor in (x, *states, *weights)]
-        start, both_ways = states if kind == "lstm" else states[0], len(states[0]) == 2
-        return leaves, list(getattr(torch, kind)(x, start, weights, biased, 1, 0.0, True, both_ways, False))
+        used = x if steps is None else x[: int(steps)]
+        y, *ends = getattr(torch, kind)(used, start, weights, biased, 1, 0.0, True, both_ways, False)
+        return leaves, [y if steps is None else F.pad(y, (0, 0, 0, 0, 0, len(x) - len(y))), *ends]
 
 
 def in_one_block(tensors: list[Tensor]) -> list[Tensor]:
@@ -62,16 +63,16 @@ def _own_copies(tensors: Any) -> list[Tensor]:
 
 
 @torch.library.custom_op("purestep::recurrent_layer", mutates_args=(), tags=_TAGS)
-def _layer(kind: str, inputs: list[Tensor], biased: bool) -> list[Tensor]:
+def _layer(kind: str, inputs: list[Tensor], biased: bool, steps: Tensor | None) -> list[Tensor]:
     """The output, the last states, and the ticket."""
-    recording = _record(kind, inputs, biased)
+    recording = _record(kind, inputs, biased, steps)
     ticket = inputs[0].new_zeros(1, dtype=torch.uint8)
     setattr(ticket.untyped_storage(), _RECORDING, recording)
     return [*_own_copies(recording[1]), ticket]
 
 
 @_layer.register_fake
-def _(kind: str, inputs: list[Tensor], biased: bool) -> list[Tensor]:
+def _(kind: str, inputs: list[Tensor], *_: Any) -> list[Tensor]:
     x, *states = inputs[: 1 + _state_count(kind)]
     shapes = (*x.shape[:2], len(states[0]) * states[0].shape[2]), *(state.shape for state in states)
     return [*(x.new_empty(shape) for shape in shapes), x.new_empty(1, dtype=torch.uint8)]
@@ -79,9 +80,10 @@ def _(kind: str, inputs: list[Tensor], biased: bool) -> list[Tensor]:
 
 @torch.library.custom_op("purestep::recurrent_layer_backward", mutates_args=(), tags=_TAGS)
 def _layer_backward(
-    kind: str, inputs: list[Tensor], biased: bool, ticket: Tensor, grads: list[Tensor]
+    kind: str, inputs: list[Tensor], biased: bool, steps: Tensor | None, ticket: Tensor, grads: list[Tensor]
 ) -> list[Tensor]:
-    leaves, outputs = vars(ticket.untyped_storage()).pop(_RECORDING, None) or _record(kind, inputs, biased)
+    recording = vars(ticket.untyped_storage()).pop(_RECORDING, None)
+    leaves, outputs = recording or _record(kind, inputs, biased, steps)
     with _autograd_on():
         return _own_copies(torch.autograd.grad(outputs, leaves, grads))
 
@@ -93,16 +95,28 @@ def _(kind: str, inputs: list[Tensor], *_: Any) -> list[Tensor]:
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kind: str, biased: bool, *inputs: Tensor) -> tuple[Tensor, ...]:
-        *outputs, ticket = _layer(kind, list(inputs), biased)
+    def forward(
+        ctx: Any, kind: str, biased: bool, steps: Tensor | None, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        *outputs, ticket = _layer(kind, list(inputs), biased, steps)
         ctx.kind, ctx.biased = kind, biased
-        ctx.save_for_backward(ticket, *inputs)
+        ctx.save_for_backward(steps, ticket, *inputs)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        ticket, *inputs = ctx.saved_tensors
-        return None, None, *_layer_backward(ctx.kind, inputs, ctx.biased, ticket, list(grads))
+        steps, ticket, *inputs = ctx.saved_tensors
+        return None, None, None, *_layer_backward(ctx.kind, inputs, ctx.biased, steps, ticket, list(grads))
+
+
+def opaque_layer(kind: str, inputs: list[Tensor], biased: bool, steps: Tensor | None = None) -> Any:
+    """The output and the last states of one layer of `torch.lstm`, `gru`, `rnn_tanh` or `rnn_relu`.
+
+    Args:
+        inputs: x [steps, rows, width], the first states, and the weights.
+        steps: A scalar that the host reads at each call. Later steps are skipped, and give 0.
+    """
+    return _Layer.apply(kind, biased, steps, *inputs)
 
 
 def _stack(
@@ -125,7 +139,7 @@ def _stack(
     for layer in range(layers):
         states = [state.chunk(layers)[layer] for state in (start if kind == "lstm" else [start])]
         inputs = F.dropout(x, dropout, train) if layer else x, *states, *weights[layer * count :][:count]
-        x, *end = _Layer.apply(kind, biased, *(tensor.to(dtype) for tensor in inputs))
+        x, *end = opaque_layer(kind, [tensor.to(dtype) for tensor in inputs], biased)
         ends.append(end)
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*ends, strict=True))
 

@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from pipeline.core.recurrent_ops import in_one_block
+from pipeline.core import modes
+from pipeline.core.recurrent_ops import in_one_block, opaque_layer
+
+_STEP_MULTIPLE = 16  # The fused kernel keeps a plan for each length that it has seen.
 
 
 def take_steps(sequences: Tensor, index: Tensor) -> Tensor:
@@ -31,14 +34,18 @@ class _Direction(nn.Module):
             values = torch.empty(4 * width, *shape).uniform_(-(width**-0.5), width**-0.5)
             self.register_parameter(name, nn.Parameter(values))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         weights = [getattr(self, name) for name in self.names]
+        x = x.to(weights[0].dtype)
+        start = (x.new_zeros(1, len(x), self.width),) * 2
+        if x.is_cpu and modes.is_tracing():
+            # A compiled step's batch is padded to a bucket, and a CPU can skip that padding for free.
+            steps = -(-mask.sum(1).max() // _STEP_MULTIPLE) * _STEP_MULTIPLE
+            return opaque_layer("lstm", [x.transpose(0, 1), *start, *weights], True, steps)[0].transpose(0, 1)
         if x.is_cuda:  # cuDNN wants them in one block, and warns at each call otherwise.
             weights = in_one_block(weights)
-        x = x.to(weights[0].dtype)
-        start, train = (x.new_zeros(1, len(x), self.width),) * 2, torch.is_grad_enabled()
         with torch.autocast("cpu", enabled=False):  # Many processors have no half-precision LSTM kernel.
-            return torch.lstm(x, start, weights, True, 1, 0.0, train, False, True)[0]
+            return torch.lstm(x, start, weights, True, 1, 0.0, torch.is_grad_enabled(), False, True)[0]
 
 
 class BiLSTM(nn.Module):
@@ -55,5 +62,6 @@ class BiLSTM(nn.Module):
         """[rows, steps, inputs] -> [rows, steps, 2 * width]. Steps where `mask` is False are arbitrary."""
         for layer, (forward, backward) in enumerate(zip(self.forwards, self.backwards, strict=True)):
             x = self.dropout(x) if layer else x
-            x = torch.cat([forward(x), reverse_steps(backward(reverse_steps(x, mask)), mask)], dim=-1)
+            backwards = reverse_steps(backward(reverse_steps(x, mask), mask), mask)
+            x = torch.cat([forward(x, mask), backwards], dim=-1)
         return x

@@ -57,7 +57,7 @@ def test_a_traced_layer_trains_as_an_eager_one_and_runs_forward_once(name, backe
 def test_the_graph_does_not_grow_with_the_sequence():
     sizes = []
     step = traced(lambda graph, inputs: sizes.append(len(graph.graph.nodes)) or graph)
-    run_steps(start(nn.GRU(3, 4)), [sequences(7)[0], sequences(300)[0]], step)
+    run_steps(start(nn.GRU(3, 4)), [sequences(7)[0], sequences(200)[0]], step)
     assert sizes[0] == sizes[1]
 
 

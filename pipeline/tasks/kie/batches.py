@@ -1,6 +1,6 @@
 """Examples padded into batches. Every tensor starts with the documents' axis, and padding is 0.
 
-    ids           [chars, 3]          of the character, its kind and its word
+    ids           [chars, 4]          of the character, its kind, its word and its edges
     owners        [chars]             the character's box
     positions     [chars]             in that box
     tags          [chars]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from pipeline.nn.recurrent import take_steps
 from pipeline.nn.transformer import Residual, feed_forward
-from pipeline.tasks.kie.vocabulary import KINDS, Vocabulary
+from pipeline.tasks.kie.vocabulary import EDGES, KINDS, Vocabulary
 
 
 def sinusoids(positions: Tensor, width: int) -> Tensor:
@@ -43,9 +43,10 @@ class CharacterEncoder(nn.Module):
         self.characters = nn.Embedding(len(vocabulary.characters), width)
         self.kinds = nn.Embedding(len(KINDS), width) if config.max_words else None
         self.words = nn.Embedding(len(vocabulary.words), width) if config.max_words else None
-        if self.kinds and self.words:
+        self.edges = nn.Embedding(EDGES, width) if config.max_words else None
+        if self.kinds and self.words and self.edges:
             # Small at first, so that a rare word soon holds more of what was learnt than of its random start.
-            for table in (self.characters, self.kinds, self.words):
+            for table in (self.characters, self.kinds, self.words, self.edges):
                 nn.init.normal_(table.weight, std=0.3)
         self.attention = nn.ModuleList(
             Residual(_BoxAttention(width, config.heads), width, dropout, pre_norm=False) for _ in layers
@@ -57,10 +58,10 @@ class CharacterEncoder(nn.Module):
 
     def forward(self, batch: Mapping[str, Any], boxes: Tensor | None) -> Tensor:
         """[docs, chars, width], arbitrary at padding. `boxes` [docs, boxes, width] is added to the input."""
-        characters, kinds, words = batch["ids"].unbind(-1)
+        characters, kinds, words, edges = batch["ids"].unbind(-1)
         x = self.characters(characters) + sinusoids(batch["positions"], self.characters.embedding_dim)
-        if self.kinds and self.words:
-            x = x + self.kinds(kinds) + self.words(words)
+        if self.kinds and self.words and self.edges:
+            x = x + self.kinds(kinds) + self.words(words) + self.edges(edges)
         x = self.dropout(x)
         x = x if boxes is None else x + take_steps(boxes, batch["owners"])
         owners = batch["strip_owners"].flatten(0, 1)

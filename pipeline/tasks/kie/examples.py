@@ -70,7 +70,7 @@ class DocumentDataset(Dataset[Example]):
 
 def _hide(ids: np.ndarray, char_share: float, word_share: float) -> None:
     """Makes some characters and some whole words unknown, as another shop's will be."""
-    words = np.cumsum(np.diff(ids[:, 2], prepend=ids[0, 2]) != 0)
+    words = np.cumsum(ids[:, 3] // 3 > 0)
     ids[np.random.random(words[-1] + 1)[words] < word_share, 2] = UNKNOWN
     ids[np.random.random(len(ids)) < char_share, 0] = UNKNOWN
 

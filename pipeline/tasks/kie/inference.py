@@ -14,17 +14,10 @@ from pipeline.nn.crf import CRF
 from pipeline.tasks.kie.batches import Batch
 from pipeline.tasks.kie.documents import Document, Span
 from pipeline.tasks.kie.model import PickModel
-from pipeline.tasks.kie.tags import spans_of
+from pipeline.tasks.kie.tags import iob_constraints, spans_of
 
 Outputs = dict[str, Tensor]
 _CERTAIN = 100.0
-
-
-def iob_constraints(entities: int, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
-    """The allowed moves [from, to] and first tags: I-x follows only B-x or I-x."""
-    tags = torch.arange(2 * entities + 1, device=device)
-    free = (tags < entities) | (tags == 2 * entities)
-    return free | (tags[:, None] == tags) | (tags[:, None] == tags - entities), free
 
 
 def eval_fn(model: PickModel, batch: Batch, *, constrained: bool) -> Outputs:

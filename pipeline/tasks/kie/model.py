@@ -12,6 +12,7 @@ from pipeline.tasks.kie import geometry
 from pipeline.tasks.kie.appearance import Appearance
 from pipeline.tasks.kie.encoder import CharacterEncoder
 from pipeline.tasks.kie.graph import Graph
+from pipeline.tasks.kie.tags import iob_constraints
 from pipeline.tasks.kie.vocabulary import Vocabulary
 
 
@@ -36,6 +37,8 @@ class PickModel(nn.Module):
         self.lstm = BiLSTM(width, config.lstm_dim, config.lstm_layers, config.dropout)
         self.emit = nn.Linear(2 * config.lstm_dim, tags)
         self.crf = CRF(tags)
+        if config.iob_prior:
+            _start_from_iob(self.crf)
 
     def forward(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         """The emissions [docs, chars, tags], arbitrary at padding, and each document's graph loss."""
@@ -57,3 +60,16 @@ class PickModel(nn.Module):
         axes = {name: {0: "tags"} for name in by_tag} | {"crf.transitions": {0: "tags", 1: "tags"}}
         axes["encoder.characters.weight"] = {0: "characters"}
         return axes | ({"encoder.words.weight": {0: "words"}} if self.encoder.words else {})
+
+
+@torch.no_grad()
+def _start_from_iob(crf: CRF) -> None:
+    """Spans are rare, long and well-formed. Adam would take thousands of steps to learn as much."""
+    entities = len(crf.start) // 2
+    allowed, allowed_first = iob_constraints(entities)
+    crf.transitions.copy_(-8.0 * ~allowed)
+    crf.transitions[:, :entities] -= 4  # Opening a span.
+    crf.transitions[:entities, -1] -= 3  # Ending it after one character.
+    crf.transitions[entities:-1, -1] -= 1
+    crf.start.copy_(-8.0 * ~allowed_first)
+    crf.end.zero_()

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from pipeline.tasks.kie.documents import Span
 
@@ -10,6 +12,13 @@ from pipeline.tasks.kie.documents import Span
 def tag_names(entities: Sequence[str]) -> list[str]:
     """With n entities, entity e has the tags e (B) and n + e (I), and O is 2n."""
     return [*(f"{prefix}-{entity}" for prefix in "BI" for entity in entities), "O"]
+
+
+def iob_constraints(entities: int, device: torch.device | None = None) -> tuple[Tensor, Tensor]:
+    """The allowed moves [from, to] and first tags: I-x follows only B-x or I-x."""
+    tags = torch.arange(2 * entities + 1, device=device)
+    free = (tags < entities) | (tags == 2 * entities)
+    return free | (tags[:, None] == tags) | (tags[:, None] == tags - entities), free
 
 
 def tags_of(spans: Iterable[Span], length: int, entities: Sequence[str]) -> np.ndarray:

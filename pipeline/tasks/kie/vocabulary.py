@@ -13,6 +13,8 @@ UNKNOWN = 0
 UNKNOWN_NAME = "<unk>"
 KINDS = "?LNPSZ"
 """Unicode's classes: other, letter, number, punctuation, symbol and space."""
+EDGES = 9
+"""A character starts nothing, a word or a box; and ends nothing, a word or a box."""
 
 _WORD = re.compile(r"[^\W\d_]+|\d+(?:[.,:/-]\d+)*|.", re.DOTALL)
 _MIN_WORD_DOCUMENTS = 3
@@ -44,9 +46,13 @@ class Vocabulary:
         return self._character_ids.get(char.casefold() if self._fold_case else char, UNKNOWN)
 
     def encode(self, document: Document) -> np.ndarray:
-        """[characters, 3]: the ids of each character, of its kind and of its word."""
+        """[characters, 4]: the ids of each character, of its kind, of its word and of its edges."""
         text = "".join(box.text for box in document.boxes)
         words = [word for box in document.boxes for word in words_in(box.text)]
         word_ids = [self._word_ids.get(word, UNKNOWN) for word, length in words for _ in range(length)]
         kinds = [max(KINDS.find(unicodedata.category(char)[0]), 0) for char in text]
-        return np.array([list(map(self.character_id, text)), kinds, word_ids], np.int32).T
+        breaks = np.zeros(len(text) + 1, np.int32)
+        breaks[np.cumsum([length for _, length in words])] = 1
+        breaks[document.starts] = 2
+        edges = 3 * breaks[:-1] + breaks[1:]
+        return np.array([list(map(self.character_id, text)), kinds, word_ids, edges], np.int32).T

@@ -1,4 +1,3 @@
-
 import numpy as np
 import pytest
 import torch
@@ -76,7 +75,7 @@ def test_the_step_is_one_graph_and_equals_the_eager_one(demo_root, backend):
     task = build(demo_root, compile="on", **CNN)
     state, step = state_of(task), pipeline.jit(pipeline.train_step, backend=backend)
     for indices in ([0, 1], [2, 3]):
-        batch = batch_of(task, "train", indices)
+        batch = padded_batch(task, indices)
         (ours, _), (state, _) = step(state, batch), pipeline.train_step(state, batch)
         assert_close((ours.params, ours.buffers), (state.params, state.buffers), atol=1e-4)
     assert (step.fallback, step.num_graphs) == (None, 1)

@@ -13,9 +13,8 @@ from pipeline.nn.crf import CRF
 from pipeline.tasks.kie import formats, geometry, metrics
 from pipeline.tasks.kie.documents import Document, cut_texts, in_reading_order
 from pipeline.tasks.kie.graph import Graph
-from pipeline.tasks.kie.inference import iob_constraints
 from pipeline.tasks.kie.tagging import TAGGINGS, Tagger
-from pipeline.tasks.kie.tags import spans_of, tag_names
+from pipeline.tasks.kie.tags import iob_constraints, spans_of, tag_names
 
 pytestmark = pytest.mark.reference
 
