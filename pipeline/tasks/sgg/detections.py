@@ -52,7 +52,7 @@ class DetectionFilter:
 
     def report(self) -> None:
         """Call once, after the last image."""
-        unmatched = listed(f"{name} ({count:,})" for name, count in self._unmatched.most_common())
+        unmatched = listed((f"{name} ({count:,})" for name, count in self._unmatched.most_common()), 100)
         remedy = "config.data.class_map=theirs:ours,... renames them"
         if self._unmatched and not self._matched:
             raise InputError(

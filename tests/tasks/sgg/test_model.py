@@ -14,9 +14,9 @@ from tests.tasks.sgg.writers import CLASSES, random_graphs, save, write_coco, wr
 SGDET = {"model__protocol": "sgdet", "data__detections": "detections.json"}
 VARIANTS = {
     "predcls": {"model__frequency_bias": True},
-    "sgcls": {"model__protocol": "sgcls", "model__pre_norm": True},
+    "sgcls": {"model__protocol": "sgcls", "model__pre_norm": False},
     "squat-sgdet": {"model__head": "squat", **SGDET},
-    "squat-sgcls": {"model__head": "squat", "model__protocol": "sgcls", "model__pre_norm": True},
+    "squat-sgcls": {"model__head": "squat", "model__protocol": "sgcls", "model__pre_norm": False},
 }
 variants = pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
 
@@ -65,7 +65,7 @@ def test_the_step_is_one_graph_for_each_bucket_and_matches_eager(demo_root, name
         ),
         *(("transformer", key, 2) for key in ("pooler_resolution", "object_layers", "edge_layers", "levels")),
         *(("transformer", key, 0) for key in ("sampling_ratio", "map_channels")),
-        *((head, "pre_norm", True) for head in ("transformer", "squat")),
+        *((head, "pre_norm", False) for head in ("transformer", "squat")),
         *(("squat", key, 0.1) for key in ("rho", "beta")),
         *(("squat", key, 6) for key in ("mlp_dim", "hidden_dim")),
         ("squat", "num_decoder", 1),
