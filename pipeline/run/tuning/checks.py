@@ -36,6 +36,12 @@ def check_settings(config: ConfigDict) -> None:
     ):
         if not holds:
             raise InputError(f"config.tune.{name} must be {wording}, not {tune[name]!r}.")
+    # Ray would take the first as an order to start with its own settings, and move the driver for the second.
+    if tune.address.strip() == "local" or "://" in tune.address:
+        raise InputError(
+            f"config.tune.address must be HOST:PORT or auto, not {tune.address!r}. "
+            "Leave it empty to start Ray on this machine."
+        )
     _check_epoch(config)
     if config.checkpoint.resume_from:
         raise InputError("A search cannot use config.checkpoint.resume_from. Use config.init_from.")

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 def run(ledger: Ledger, started_here: bool) -> None:
     resources = _resources(ledger.config, started_here)
+    ray_worker.pack(ledger.config)  # Refused here, since Ray would bury the message.
     scratch = ledger.workdir.absolute() / "ray"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()

@@ -44,9 +44,10 @@ def connected(address: str) -> Iterator[bool]:
         with _environment(**_SETTINGS):
             yield False
         return
-    local = {**_LOOPBACK_ONLY, "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
+    loopback = _LOOPBACK_ONLY if not address or address.startswith(("127.0.0.1:", "localhost:")) else {}
+    token = {} if address else {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}
     with (
-        _environment(**_SETTINGS, **({} if address else local)),
+        _environment(**_SETTINGS, **loopback, **token),
         tempfile.TemporaryDirectory(prefix="purestep-ray-") as home,
     ):
         import ray

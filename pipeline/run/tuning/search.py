@@ -113,17 +113,21 @@ def _stored_settings(folder: Path) -> dict[str, Any] | None:
 
 def _open(config: ConfigDict, space: Space, folder: Path, settings: Mapping[str, Any]) -> Ledger:
     stored = _stored_settings(folder)
-    if stored is None:
-        if taken := [name for name in ("trials", "tensorboard", "ray") if (folder / name).exists()]:
-            raise InputError(f"{folder} has a {taken[0]}/ that no search wrote. Choose another --workdir.")
-        rundir.write_json(folder / _RECORD, {"format_version": FORMAT_VERSION, "settings": settings})
+    written = [folder / name for name in ("trials", "tensorboard", "ray") if (folder / name).exists()]
+    if stored is None and written:
+        raise InputError(f"{written[0]} was not written by a search. Choose another --workdir.")
     # A key that a later release added is absent from the stored settings, and is no change.
-    elif changed := [key for key in stored if stored[key] != settings.get(key)]:
+    changed = [key for key, value in (stored or {}).items() if value != settings.get(key)]
+    if changed and any(folder.glob("trials/*/checkpoints/*")):
         public = {"train.epochs": "tune.epochs", "train.epoch_examples": "tune.epoch_examples"}
         raise InputError(
             f"{folder} holds a search with other settings: {', '.join(public.get(k, k) for k in changed)}. "
             "Undo the change to resume it, or choose another --workdir."
         )
+    if changed or stored is None:  # A search that never saved anything starts anew.
+        for path in written:
+            shutil.rmtree(path)
+        rundir.write_json(folder / _RECORD, {"format_version": FORMAT_VERSION, "settings": settings})
     return Ledger(config, space, folder, on_finish=outputs.announce)
 
 
@@ -141,6 +145,8 @@ def _search(ledger: Ledger) -> None:
         *(settings.trials, f" ({finished} finished)" if finished else ""),
         *(settings.epochs, settings.epoch_examples, settings.engine, settings.sampler, ledger.workdir),
     )
+    if signals.stop_requested():
+        raise signals.Interrupted
     if settings.engine == "ray":
         with ray_start.connected(settings.address) as started_here:
             from pipeline.run.tuning import ray_engine
