@@ -93,7 +93,7 @@ def _small() -> ConfigDict:
     config.model.update(roi_channels=16, pooler_resolution=2)
     config.model.update(hidden_dim=64, ffn_dim=128, encoder_layers=1, learning_dim=8, graph_dim=32)
     config.model.update(lstm_dim=64, fold_case=True, max_words=5000, layout_features=True, iob_prior=True)
-    config.train.update(epochs=24.0, eval_every_epochs=3.0, log_every=100)
+    config.train.update(epochs=12.0, eval_every_epochs=2.0, log_every=100)
     config.optim.update(name="adamw", lr=5e-3, weight_decay=0.05, clip_norm=10.0)
     config.optim.update(schedule="cosine", warmup_steps=50)
     config.monitor.update(metric="string_f1", patience=0)
@@ -105,6 +105,6 @@ def _demo() -> ConfigDict:
     config.data.update(demo_documents=200, batch_size=8, eval_batch_size=20, buckets=1)
     config.model.update(backbone="test_resnet", image_width=64, image_height=96, roi_channels=8)
     config.model.update(hidden_dim=32, ffn_dim=64, graph_dim=16, lstm_dim=32, lstm_layers=1, dropout=0.0)
-    config.train.update(epochs=10.0, log_every=25)
+    config.train.update(epochs=6.0, log_every=25)
     config.optim.update(lr=1e-2, warmup_steps=10)
     return config

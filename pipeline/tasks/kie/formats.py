@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import reprlib
 from collections.abc import Collection
 from pathlib import Path
@@ -16,19 +17,20 @@ from pipeline.tasks.kie.documents import Box
 FORMATS = ("pick", "sroie")
 NO_ENTITY = ("other", "o", "")
 """Box types that never name an entity."""
-MAX_FILE_BYTES = 2**22
+MAX_FILE_BYTES = 2**24
 MAX_COORDINATE = 10**6
 
 _CORNERS = ("x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4")
-_LINES_TO_SUSPECT_TYPES = 5
+_LINES_TO_SUSPECT_A_COLUMN = 5
+_LEADING_NUMBER = re.compile(r"-?\d[\d.]* *,")
 
 
 def read_boxes(path: Path, format: str, tally: Tally) -> list[Box]:
     """The boxes in the file's order. A type column is still part of their text: see `split_types`."""
     columns = ("index", *_CORNERS) if format == "pick" else _CORNERS
     boxes = []
-    for place, (number, line) in enumerate(read_lines(path, MAX_FILE_BYTES)):
-        # Nothing is quoted, and the transcript may hold commas.
+    for place, (number, line) in enumerate(_box_lines(path, len(columns), tally)):
+        # The transcript may hold commas.
         cells = line.split(",", len(columns))
         with located(f"{path}, line {number}"):
             try:
@@ -42,7 +44,44 @@ def read_boxes(path: Path, format: str, tally: Tally) -> list[Box]:
                 raise InputError(f"a corner is beyond {MAX_COORDINATE:,} pixels, the limit.")
         tally.add("Empty transcripts, read as one space", f"{path.name}:{number}", not cells[-1].strip())
         boxes.append(Box(place, tuple(values[-8:]), cells[-1].strip() or " "))
+    shifted = format == "sroie" and all(_LEADING_NUMBER.match(box.text) for box in boxes)
+    if shifted and len(boxes) >= _LINES_TO_SUSPECT_A_COLUMN:
+        raise InputError(
+            f"{path}: every transcript starts with a number and a comma, so the lines have a column too many "
+            f"for {','.join(columns)},transcript. If the first is an index, set config.data.format=pick."
+        )
     return boxes
+
+
+def _filled_lines(path: Path) -> list[tuple[int, str]]:
+    return [(number, line) for number, line in read_lines(path, MAX_FILE_BYTES) if line.strip(", ")]
+
+
+def _box_lines(path: Path, numbers: int, tally: Tally) -> list[tuple[int, str]]:
+    """The lines, without the quotes or the empty last cells that a spreadsheet adds to make rows even."""
+    lines = _filled_lines(path)
+    if len(lines) > 2 and all(line.endswith(",") and line.count(",") > numbers for _, line in lines):
+        tally.add("Box files with a comma at the end of every line, read without it", path.name)
+        lines = [(number, line[:-1]) for number, line in lines]
+    try:
+        rows = [next(csv.reader([line], strict=True)) for _, line in lines]
+    except csv.Error:
+        return lines
+    if len({len(row) for row in rows}) != 1:
+        return lines
+    # Quotes that a writer did not need are the transcript's own.
+    quoted = any(
+        line.startswith('"') or any("," in cell or ('"' in cell and cell not in line) for cell in row)
+        for (_, line), row in zip(lines, rows, strict=True)
+    )
+    padded = len(rows[0]) > numbers + 1 and sum(not row[-1] for row in rows) > max(len(rows) / 2, 2)
+    if not (quoted or padded):
+        return lines
+    tally.add("Box files read as a spreadsheet's CSV, less its quotes and empty last cells", path.name)
+    for row in rows:
+        while padded and len(row) > numbers + 1 and not row[-1]:
+            row.pop()
+    return [(number, ",".join(row)) for (number, _), row in zip(lines, rows, strict=True)]
 
 
 def split_types(boxes: list[Box], path: Path, tally: Tally) -> list[Box]:
@@ -51,7 +90,7 @@ def split_types(boxes: list[Box], path: Path, tally: Tally) -> list[Box]:
     for box in boxes:
         text, comma, name = box.text.rpartition(",")
         if not comma:
-            number = read_lines(path)[box.place][0]
+            number = _filled_lines(path)[box.place][0]
             raise InputError(
                 f"{path}, line {number}: the type is missing after the transcript. Add one, such as other. "
                 "For files with no type column, set config.data.box_types=no."
@@ -67,7 +106,7 @@ def has_types(boxes: list[Box], path: Path, entities: Collection[str]) -> bool:
     known = sum(tail in {*map(folded, entities), *NO_ENTITY} - {""} for tail in tails)
     if known and (len(tails) == len(boxes) or known > len(boxes) / 2):
         return True
-    if len(tails) == len(boxes) >= _LINES_TO_SUSPECT_TYPES:
+    if len(tails) == len(boxes) >= _LINES_TO_SUSPECT_A_COLUMN:
         raise InputError(
             f"{path}: every line ends in a comma and more text, such as {reprlib.repr(tails[0])}. If that "
             "is a type column, set config.data.box_types=yes; if it belongs to the transcripts, no."
@@ -97,13 +136,11 @@ def read_keys(path: Path, tally: Tally) -> dict[str, str]:
 def read_list(path: Path) -> list[tuple[int, str]]:
     """(line number, document name) from PICK's `index,document_type,file_name` or from one name a line."""
     names = []
-    for number, line in read_lines(path):
+    for number, line in _filled_lines(path):
         try:
-            cells = next(csv.reader([line])) if path.suffix.lower() == ".csv" else [line]
+            cells = next(csv.reader([line.rstrip(", ")])) if path.suffix.lower() == ".csv" else [line]
         except csv.Error as error:
             raise InputError(f"{path}, line {number}: {error}.") from None
-        if not any(cell.strip() for cell in cells):
-            continue
         if len(cells) not in (1, 3):
             raise InputError(
                 f"{path}, line {number}: there are {len(cells)} fields. "

@@ -20,7 +20,7 @@ from pipeline.data.splits import carve_validation, in_order, is_split
 from pipeline.tasks.kie import demo, formats, report
 from pipeline.tasks.kie.documents import Document, cut_texts, in_reading_order
 from pipeline.tasks.kie.metrics import OVERALL
-from pipeline.tasks.kie.splits import Entry, Splits, find_entries, find_unlabelled, read_splits
+from pipeline.tasks.kie.splits import IMAGE_FOLDERS, Entry, Splits, find_entries, find_unlabelled, read_splits
 from pipeline.tasks.kie.tagging import BOX, DOCUMENT, WITHIN_BOX, Tagger
 from pipeline.tasks.kie.vocabulary import UNKNOWN, Vocabulary
 
@@ -84,8 +84,10 @@ def digest(data: Data) -> str:
 
 
 def _data_keys(root: Path, config: Any, request: Request) -> Any:
-    """`config.data`, less the split files that the folder in `--data` lacks."""
+    """`config.data`, less what describes only the training folder when `--data` names another."""
     data = ConfigDict(config.data.to_dict())
+    if request.data and find_path(root, *IMAGE_FOLDERS):
+        data.images = "auto"
     for split in ("train", "val", "test") if request.data else ():
         if not all(find_path(root, name) for name in data[split].split(",")):
             data[split] = ""

@@ -38,7 +38,8 @@ def score_fn(batch: Batch, outputs: Outputs, *, reader: Reader) -> dict[str, np.
 def summarize_fn(totals: Mapping[str, np.ndarray], *, entities: Sequence[str]) -> Scores:
     """An entity that is neither in the labels nor predicted has NaN, and so do strings without keys."""
     spans, strings = (np.vstack([totals[name], totals[name].sum(0)]) for name in ("spans", "strings"))
-    metrics, span_rows, string_rows = {}, [], []
+    metrics: dict[str, float] = {}
+    span_rows, string_rows = [], []
     for name, span_counts, string_counts in zip([*entities, OVERALL], spans, strings, strict=True):
         precision, recall, f1 = _shares(span_counts, 0.0 if name == OVERALL else math.nan)
         span_values, string_values = (precision, recall, f1, recall), _shares(string_counts, math.nan)

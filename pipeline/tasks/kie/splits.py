@@ -14,7 +14,7 @@ from pipeline.tasks.kie.formats import read_list
 
 _BOX_FOLDERS = {"boxes_and_transcripts": "pick", "box": "sroie", "boxes": "sroie"}
 _KEY_FOLDERS = ("entities", "key", "keys")
-_IMAGE_FOLDERS = ("images", "img")
+IMAGE_FOLDERS = ("images", "img")
 _BOX_SUFFIXES = (".tsv", ".csv", ".txt")
 _LAYOUTS = (
     "\n  pick: boxes_and_transcripts/NAME.tsv, entities/NAME.txt, images/NAME.jpg"
@@ -55,7 +55,7 @@ def find_unlabelled(path: Path, data: Any) -> list[Entry]:
             "or .txt (SROIE) of boxes and transcripts for each page."
         )
     folder = files[0].absolute().parent
-    beside = [find_path(folder, *_IMAGE_FOLDERS), find_path(folder.parent, *_IMAGE_FOLDERS), folder]
+    beside = [find_path(folder, *IMAGE_FOLDERS), find_path(folder.parent, *IMAGE_FOLDERS), folder]
     return _entries(files, _BOX_FOLDERS.get(folded(folder.name)), None, filter(None, beside), data)
 
 
@@ -91,7 +91,7 @@ def _entries_in(folder: Path, data: Any) -> list[Entry]:
     boxes = _box_folder(folder)
     if boxes is None:
         return []
-    images = filter(None, [find_path(folder, *_IMAGE_FOLDERS)])
+    images = filter(None, [find_path(folder, *IMAGE_FOLDERS)])
     files, keys = list_files(boxes, _BOX_SUFFIXES), find_path(folder, *_KEY_FOLDERS)
     return _entries(files, _BOX_FOLDERS[folded(boxes.name)], keys, images, data)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from pipeline.core.errors import InputError
 from pipeline.core.task import Request, Task
 from pipeline.data.padding import micro_batch_size
 from pipeline.tasks.kie import batches, drawing, inference, loss, metrics, text_output
@@ -30,6 +31,11 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         layout = batches.plan_layout(data.splits["train"], micro_batch_size(config), config.data.buckets)
     reader = inference.Reader(entities, data.tagging != DOCUMENT, config.predict.min_confidence)
     has_keys = all(document.keys is not None for documents in data.splits.values() for document in documents)
+    if request.mode == "train" and "string_" in config.monitor.metric and not has_keys:
+        raise InputError(
+            f"config.monitor.metric={config.monitor.metric} needs a key file for each document. "
+            "Without them, set --config.monitor.metric=overall-mEF."
+        )
     return Task(
         model=model,
         loss_fn=partial(loss.loss_fn, graph_weight=config.model.graph_loss_weight),

@@ -31,7 +31,7 @@ def sizes(data):
     st.lists(
         st.tuples(
             st.tuples(*[st.floats(-99, 9999).map(lambda x: round(x, 2))] * 8),
-            st.text('aB1,;" \té東', max_size=12),
+            st.text("aB1,; \té東", max_size=12),
             st.sampled_from(["other", "total", "tax-id"]),
         ),
         min_size=1,
@@ -41,6 +41,7 @@ def sizes(data):
     st.sampled_from(formats.FORMATS),
 )
 def test_boxes_read_back_as_written(rows, encoding, ending, format):
+    rows = [*rows, ((0.0,) * 8, "no comma", "other"), ((0.0,) * 8, "one, comma", "other")]
     pattern = "7,{},{},{}" if format == "pick" else "{},{}"
     text = "".join(pattern.format(", ".join(map(str, corners)), *rest) + ending for corners, *rest in rows)
     with tempfile.TemporaryDirectory() as folder:
@@ -52,6 +53,23 @@ def test_boxes_read_back_as_written(rows, encoding, ending, format):
         (place, corners, text.strip() or " ", kind if format == "pick" else None)
         for place, (corners, text, kind) in enumerate(rows)
     ]
+
+
+@pytest.mark.parametrize(
+    ("written", "texts", "reported"),
+    [
+        (['"1 HIGH ST, LEEDS"', '"11"" PIPE"', "A"], ["1 HIGH ST, LEEDS", '11" PIPE', "A"], True),
+        (["1 HIGH ST, LEEDS", "A,", "B,", ","], ["1 HIGH ST, LEEDS", "A", "B", " "], True),
+        (["1 HIGH ST,,", "A,", "B,"], ["1 HIGH ST,", "A", "B"], True),
+        (['"THANK YOU"', '11" PIPE'], ['"THANK YOU"', '11" PIPE'], False),
+        (['"A, B"', "1 HIGH ST,", "C"], ['"A, B"', "1 HIGH ST,", "C"], False),
+    ],
+)
+def test_a_spreadsheets_quotes_and_padding_are_told_from_the_texts_own(tmp_path, written, texts, reported):
+    (tmp_path / "page").write_text("".join(f"{CORNERS},{text}\n" for text in written) + ",,,\n")
+    tally = Tally()
+    assert [box.text for box in formats.read_boxes(tmp_path / "page", "sroie", tally)] == texts
+    assert any(line.startswith("Box files") for line in tally.lines()) == reported
 
 
 def test_files_as_people_save_them_give_the_same_data(root, demo_root):
@@ -157,6 +175,19 @@ def test_without_keys_or_images_the_types_are_the_entities(root):
     data = load(root)
     assert (data.tagging, data.entities) == ("box_level", ENTITIES)
     assert "Documents with no image, drawn on a blank page: 12" in notes(data)
+    with pytest.raises(InputError, match="string_f1 needs a key file"):
+        build(root)
+
+
+def test_an_index_column_is_not_taken_for_a_corner(demo_root):
+    with pytest.raises(InputError, match="a column too many"):
+        load(demo_root, data__format="sroie")
+
+
+def test_other_data_brings_its_own_images(root, demo_root):
+    request, named = Request("eval", build(demo_root).assets, root, "val"), str(demo_root / "images")
+    assert load(root, data__images=named).splits["val"][0].image.parent == demo_root / "images"
+    assert load("gone", request, data__images=named).splits["val"][0].image.parent == root / "images"
 
 
 def test_with_no_lists_validation_is_carved(root):

@@ -1,5 +1,6 @@
 """The task on the real loop."""
 
+import copy
 import json
 import shutil
 
@@ -21,7 +22,7 @@ def run(tmp_path_factory):
     """A short run's config, folder and results. Its training data is gone."""
     folder = tmp_path_factory.mktemp("run")
     write_demo(folder / "data", documents=100)
-    config = tiny_config(folder / "data", train__steps=200, train__eval_every_epochs=4.0, optim__lr=0.02)
+    config = tiny_config(folder / "data", train__steps=150, train__eval_every_epochs=3.0, optim__lr=0.02)
     config.model.update(hidden_dim=24, lstm_dim=24, encoder_layers=0, graph_layers=1)
     config.predict.update(pick_text=True, pictures=1)
     results = pipeline.train(config, folder / "run")
@@ -51,6 +52,16 @@ def test_eval_and_predict_agree_and_need_only_the_run(run, demo_root, tmp_path):
         assert lines == [f"{span['entity']}\t{span['text']}" for span in record["spans"]]
     assert scores["all"]["string_recall"] == pytest.approx(right / 48)
     assert len(list((tmp_path / "pictures").iterdir())) == 1
+
+
+def test_a_warm_start_carries_the_vocabulary_over_by_name(run, demo_root, tmp_path):
+    config = copy.deepcopy(run[0])
+    config.update(init_from=str(run[1]))
+    config.data.root = str(demo_root)
+    config.train.steps, config.optim.lr = 1, 1e-6
+    assert pipeline.train(config, tmp_path)["test"]["overall-mEF"] > 0.6
+    old, new = (json.loads((folder / "assets.json").read_text()) for folder in (run[1], tmp_path))
+    assert new["words"] != old["words"][: len(new["words"])]
 
 
 def test_two_documents_never_share_a_text_file(run, demo_root, tmp_path):
