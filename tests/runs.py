@@ -1,5 +1,6 @@
 """Starts runs, in this process or in real ones, and reads what they leave."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -59,6 +60,7 @@ def last_tensors(workdir):
 
 def _child(fn, arguments, environment, output, max_file_bytes):
     os.setsid()
+    faulthandler.enable()
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)  # For loader workers, as in a user's process.
     descriptor = os.open(output, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)

@@ -105,5 +105,6 @@ def _from_numpy(value: Any, name: str) -> Tensor:
 
 def _is_dense(tensor: Tensor) -> bool:
     by_stride = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    # XLA's GPU kernels take only the row-major order.
-    return tensor.is_contiguous() if tensor.is_cuda else tensor.permute(by_stride).is_contiguous()
+    if tensor.is_cuda:  # XLA's GPU kernels take only the row-major order, from an aligned address.
+        return tensor.is_contiguous() and tensor.data_ptr() % 256 == 0
+    return tensor.permute(by_stride).is_contiguous()

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from pipeline.core import losses
+from pipeline.core.batches import to_device
 from pipeline.core.errors import InputError
 from pipeline.core.state import TrainState
 from pipeline.core.steps import eval_step, evaluate_loss
@@ -93,7 +94,7 @@ def _loss_totals(state: TrainState, batch: Batch, ema: bool) -> tuple[Totals, di
     totals: Totals = {}
     for index in range(recurrence.windows if recurrence else 1):
         window = recurrence.window_fn(batch, index) if recurrence and recurrence.window_fn else batch
-        values, counts = evaluate_loss(state, window, ema=ema, carry=carry)
+        values, counts = evaluate_loss(state, to_device(window, state.device), ema=ema, carry=carry)
         carry, means = values.carry, losses.shares(values, counts, counts)
         for kind, names in (("terms", values.terms), ("others", values.metrics)):
             for name in names:

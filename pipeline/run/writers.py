@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,6 +30,10 @@ class TensorBoardWriter:
     def __init__(self, workdir: Path, config: ConfigDict, purge_from: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
+        # Event files are read in the order of their names, which begin with the second they were opened in.
+        opened = [path.name.split(".")[3] for path in workdir.glob("tensorboard/events.out.tfevents.*")]
+        if str(int(time.time())) in opened:
+            time.sleep(1)
         self._config = identity.to_json(config)
         self._events = SummaryWriter(str(workdir / "tensorboard"), purge_step=purge_from, max_queue=1000)
         self._events.add_text("config", f"```json\n{json.dumps(self._config, indent=1)}\n```", purge_from)
