@@ -203,7 +203,11 @@ def _refusal(
     source: Weights, found: matching.Matching, faults: Sequence[str], option: str, nothing_fits: bool
 ) -> str:
     remedy = f"Name these in {option}exclude to go on without them, or pair names up in {option}renames."
-    if nothing_fits:
+    roots = {name.partition(".")[0] for name in found.entries}
+    if nothing_fits and len(roots) == 1:
+        rename = f":{min(roots)}" if option else {"": min(roots)}
+        remedy += f" All its names start alike: try {option}renames={rename}."
+    elif nothing_fits:
         remedy += f" If the weights lie deeper in the source, say where in {option}part."
     layout_name = ", read in Flax's layout," if found.flax else ""
     return "\n  ".join([f"{source.title}{layout_name} does not fit the model.", *faults]) + f"\n{remedy}"

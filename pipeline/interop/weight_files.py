@@ -1,6 +1,5 @@
 """Reads and writes files of named weights: safetensors, and torch's own without running their code."""
 
-import argparse
 import json
 import pickle
 import re
@@ -22,6 +21,13 @@ from pipeline.core.errors import InputError, RunError, listed
 _WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
 _STATES = ("variables", "state", "train_state", "default")
 _COLLECTIONS = ("params", "batch_stats", "buffers", "frozen")
+# Many scripts save their arguments, and a NumPy number such as the best score, in the same file.
+_BESIDE_WEIGHTS = (
+    "argparse.Namespace",
+    "numpy.dtype",
+    "numpy.core.multiarray.scalar",
+    "numpy._core.multiarray.scalar",
+)
 _METADATA_KEY = "purestep"
 
 
@@ -144,11 +150,19 @@ def _read_safetensors(path: Path) -> Weights:
         ) from error
 
 
+class _Unread:
+    """Stands in for an object that is no weight, so that its own class is never called."""
+
+    def __init__(self, *_: Any) -> None: ...
+
+    def __setstate__(self, _: Any) -> None: ...
+
+
 def _unpickle(path: Path) -> Any:
+    stand_ins: list[Any] = [(_Unread, name) for name in _BESIDE_WEIGHTS]
     try:
-        # Many scripts save their arguments beside the weights. A Namespace is only a dict of attributes.
         # An open file keeps torch from choosing a reader by the file's suffix.
-        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
+        with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with path.open("rb") as file:
                 return torch.load(file, map_location="cpu", weights_only=True)
@@ -161,4 +175,6 @@ def _unpickle(path: Path) -> Any:
                 f"{path} holds more than weights ({needed[1] if needed else 'TorchScript'}), and reading it "
                 "could run code. Where you trust it, save it again as torch.save(model.state_dict(), ...)."
             ) from None
-        raise InputError(f"{path} is damaged, or torch.save did not write it. Copy it again.") from error
+        raise InputError(
+            f"{path} is damaged, or was not written by torch.save with its default pickle protocol."
+        ) from error

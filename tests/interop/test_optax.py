@@ -13,6 +13,7 @@ import pipeline
 from pipeline import InputError, from_flax, from_jax, from_optax, optim, to_flax, to_jax, to_optax
 from tests.helpers import assert_close, assert_same, make_batch, mlp_task, run_steps
 from tests.interop.models import NNX_RENAMES, RENAMES, LinenNet, NnxNet, images, net_state
+from tests.runs import run_ranks
 
 
 def cross_entropy(logits, labels):
@@ -186,6 +187,28 @@ def test_another_optimizers_state_is_refused(transform, message):
         to_optax(state, opt_state)
     with pytest.raises(InputError, match=message):
         from_optax(opt_state, state)
+
+
+def test_a_layer_may_have_the_name_of_a_moment():
+    task = pipeline.Task(torch.nn.ModuleDict({"mu": mlp_task().model}), lambda m, b: m.mu(b["x"]).mean())
+    state, _ = pipeline.train_step(pipeline.init_state(task, optim.adam(0.1)), make_batch())
+    opt_state = to_optax(state, optax.MultiSteps(optax.adam(0.1), 2).init(to_jax(state)["params"]))
+    assert_same(from_optax(opt_state, pipeline.init_state(task, state.optimizer)).opt_state, state.opt_state)
+
+
+def exchange_sharded_state():
+    pipeline.init_distributed("cpu")
+    state = mlp_state(optim.adam(0.1), parallel=pipeline.DataParallel.current(shard_optimizer=True))
+    tree, blank = to_jax(state), state.replace(opt_state=jax.tree.map(torch.zeros_like, state.opt_state))
+    opt_state = to_optax(state, optax.adam(0.1).init(tree["params"]))
+    alone = mlp_state(state.optimizer, parallel=pipeline.DataParallel())
+    assert_close(from_jax(opt_state[0].mu["4"]["weight"]), alone.opt_state["mu"]["4.weight"])
+    assert_same(from_jax(tree, like=blank), state)
+    assert_same(from_optax(opt_state, blank).opt_state["nu"], state.opt_state["nu"])
+
+
+def test_a_sharded_optimizer_crosses_whole_and_comes_back_sharded(tmp_path):
+    run_ranks(tmp_path, 2, exchange_sharded_state)
 
 
 def test_a_count_is_never_guessed():

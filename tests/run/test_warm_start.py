@@ -3,6 +3,7 @@ import json
 import shutil
 
 import jax
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
@@ -55,7 +56,7 @@ FILES = {
     "both": lambda w: prefixed("_orig_mod.module.", w),
     "a compiled part": lambda w: {name.replace("4.", "4._orig_mod."): t for name, t in w.items()},
     "a trainer's": lambda w: {
-        "epoch": 3,
+        "epoch": np.float64(3),
         "args": argparse.Namespace(lr=1),
         "model": w,
         "optimizer": {"state": {}},
@@ -159,6 +160,13 @@ def test_renames_and_a_part_reach_weights_under_other_names(tmp_path):
         load_weights(model, path, part="student")
 
 
+def test_a_prefix_on_every_name_is_pointed_out(tmp_path):
+    path = saved(tmp_path / "w.ckpt", {"state_dict": prefixed("model.", trained())})
+    with pytest.raises(InputError, match=r"try renames=\{'': 'model'\}"):
+        load_weights(mlp(batchnorm=True), path)
+    assert len(load_weights(mlp(batchnorm=True), path, renames={"": "model"}).loaded) == 9
+
+
 class Marker:
     def __init__(self, path):
         self.path = path
@@ -215,7 +223,8 @@ def linen_train_state(state, path):
 
 
 def linen_variables(state, path):
-    write_orbax(path, pipeline.to_flax(state))
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(path, {"model": pipeline.to_flax(state), "key": jax.random.key(0), "title": "text"})
 
 
 def nnx_model_and_optimizer(state, path):
