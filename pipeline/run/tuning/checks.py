@@ -4,6 +4,7 @@ import importlib
 import itertools
 import math
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -36,8 +37,8 @@ def check_settings(config: ConfigDict) -> None:
     ):
         if not holds:
             raise InputError(f"config.tune.{name} must be {wording}, not {tune[name]!r}.")
-    # Ray would take the first as an order to start with its own settings, and move the driver for the second.
-    if tune.address.strip() == "local" or "://" in tune.address:
+    # For "local" Ray would start with its own settings, and for "ray://" move the driver away.
+    if not re.fullmatch(r"|auto|[^/\s]+:\d{1,5}", tune.address):
         raise InputError(
             f"config.tune.address must be HOST:PORT or auto, not {tune.address!r}. "
             "Leave it empty to start Ray on this machine."

@@ -121,8 +121,8 @@ def show(ledger: Ledger, best: Mapping[str, Any]) -> None:
     rows = [
         [
             f"{trial.number}{'' if trial.number else ' (as given)'}",
-            *(trial.state, trial.steps, ledger.value(trial)),
-            *(overrides.as_text(trial.params[key]) if key in trial.params else None for key in keys),
+            *(trial.state, str(trial.steps), console.number(ledger.value(trial))),
+            *(overrides.as_text(trial.params[key]) if key in trial.params else "-" for key in keys),
         ]
         for place, trial in enumerate(ranking)
         if place < _LEADERS or trial.number == 0

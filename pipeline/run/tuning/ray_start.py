@@ -6,6 +6,7 @@ import os
 import secrets
 import signal
 import site
+import socket
 import sys
 import tempfile
 import threading
@@ -29,6 +30,7 @@ _SETTINGS = {
 _LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # Keeps other users of the machine out. Ray caches a token, so each start in a process needs the same.
 _TOKEN = secrets.token_hex(32)
+_CONNECT_SECONDS = 20
 _OBJECT_STORE_BYTES = 128 * 2**20  # Only configs and reports pass through it.
 
 
@@ -83,11 +85,14 @@ def _start(home: Path) -> None:
 def _join(address: str) -> None:
     import ray
 
+    host, _, port = address.rpartition(":")
     try:
+        if address != "auto":  # Ray itself retries for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         ray.init(address=address, logging_level=logging.ERROR)
     except (ValueError, ImportError) as error:
         raise InputError(f"config.tune.address={address!r} cannot be used: {error}") from error
-    except (ConnectionError, RuntimeError) as error:
+    except (OSError, RuntimeError, ray.exceptions.RayError) as error:
         raise RunError(f"No Ray cluster could be joined at config.tune.address={address}: {error}") from error
 
 

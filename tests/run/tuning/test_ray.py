@@ -115,6 +115,7 @@ def start(tmp_path):
                 "TMPDIR": short,
                 "RAY_OVERRIDE_RESOURCES": f'{{"CPU": {cpus}}}',
                 "RAY_memory_monitor_refresh_ms": "0",  # Other programs' memory must not end a trial.
+                "RAY_worker_niceness": "0",  # Or other tests would starve the trials.
                 **variables,
             }
             started.append(Confined(command, environment, tmp_path / f"output{len(started)}.txt"))
@@ -188,3 +189,13 @@ def test_a_cluster_by_address_outlives_the_search_and_its_failed_trials(start, t
     assert states == {"": "complete", "none": "complete", "nan": "failed", "death": "failed"}
     assert "Diverged" in job.output
     assert "worker died" in job.output
+
+
+def test_an_address_where_nothing_listens_is_reported(start, tmp_path):
+    address = f"127.0.0.1:{runs.free_port()}"
+    job = start(
+        [*MAIN, *searches.arguments(tmp_path / "search", {"tune.engine": "ray", "tune.address": address})], 1
+    )
+    assert job.status() == 1
+    assert f"No Ray cluster could be joined at config.tune.address={address}" in job.output
+    assert "Traceback" not in job.output

@@ -140,7 +140,7 @@ def test_a_wrong_setting_is_named_and_leaves_nothing(tmp_path, key, value):
     assert not (tmp_path / "search").exists()
 
 
-@pytest.mark.parametrize("address", ["local", "ray://127.0.0.1:10001"])
+@pytest.mark.parametrize("address", ["local", "head-node", "ray://127.0.0.1:10001"])
 def test_an_address_must_name_a_cluster(address):
     with pytest.raises(InputError, match="HOST:PORT or auto"):
         checks.check_settings(searches.configured(settings={"tune.engine": "ray", "tune.address": address}))
