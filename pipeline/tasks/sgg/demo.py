@@ -2,14 +2,13 @@
 
 import json
 import random
-import tempfile
 from itertools import permutations
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
-from pipeline.core.errors import InputError
+from pipeline.data.roots import ensure_folder
 from pipeline.tasks.sgg.formats.coco import FILE_NAME
 
 DETECTIONS = "detections.json"
@@ -38,19 +37,7 @@ class _Shape(NamedTuple):
 def ensure_demo(cache: Path, images: int) -> Path:
     """The demo's folder in the cache, written on first use. It appears whole or not at all."""
     folder = cache / "demo" / f"sgg-v{_VERSION}-{images}"
-    if folder.is_dir():
-        return folder
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            write_demo(Path(scratch) / "scenes", images)
-            (Path(scratch) / "scenes").rename(folder)
-    except OSError as error:
-        if not folder.is_dir():  # Or else another process was faster.
-            raise InputError(
-                f"The demo data cannot be written to {folder}: {error.strerror}. Set config.data.cache_dir."
-            ) from None
-    return folder
+    return ensure_folder(folder, lambda target: write_demo(target, images))
 
 
 def write_demo(folder: Path, images: int) -> None:

@@ -1,11 +1,11 @@
 """Checks of the scene graph keys of a config, made before any data is read."""
 
-import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-from pipeline.core.errors import InputError, did_you_mean
+from pipeline.core.errors import InputError
+from pipeline.data.settings import check_keys, check_multiple
 from pipeline.tasks.sgg.formats import FORMATS
 from pipeline.tasks.sgg.model import HEADS
 
@@ -42,26 +42,10 @@ _RANGES: list[tuple[str, Callable[[float], bool], str]] = [
 
 
 def check_config(config: Any) -> None:
-    for key, choices in _CHOICES.items():
-        if (value := _get(config, key)) not in choices:
-            raise InputError(
-                f"config.{key}={value!r} should be one of {', '.join(choices)}.{did_you_mean(value, choices)}"
-            )
-    for wording, allows, keys in _RANGES:
-        for key in keys.split():
-            if not allows(_get(config, key)):
-                raise InputError(f"config.{key}={_get(config, key)} should be {wording}.")
-    if config.model.hidden_dim % config.model.heads:
-        raise InputError(
-            f"config.model.hidden_dim={config.model.hidden_dim} should be a multiple of "
-            f"config.model.heads={config.model.heads}."
-        )
+    check_keys(config, _CHOICES, _RANGES)
+    check_multiple(config, "model.hidden_dim", "model.heads")
     if config.data.max_detections > config.data.max_boxes:
         raise InputError(
             f"config.data.max_detections={config.data.max_detections} is above the limit "
             f"config.data.max_boxes={config.data.max_boxes}. Lower the first or raise the second."
         )
-
-
-def _get(config: Any, key: str) -> Any:
-    return functools.reduce(getattr, key.split("."), config)
