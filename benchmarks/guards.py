@@ -3,7 +3,6 @@
 python benchmarks/guards.py --config=configs/sgg.py
 """
 
-import contextlib
 import dataclasses
 import statistics
 import time
@@ -56,8 +55,7 @@ def main(_: list[str]) -> None:
         name: pipeline.init_state(task, optimizer, device=device, guards=on) for name, on in GUARDS.items()
     }
     loading.prepare(states["on"])
-    with contextlib.closing(loading.training_batches(states["on"], config, range(BATCHES.value))) as source:
-        batches = list(source)
+    batches = list(loading.training_batches(states["on"], config, range(BATCHES.value), bucketed=True))
 
     print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads")
     for compile in (False, True):

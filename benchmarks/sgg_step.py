@@ -74,12 +74,11 @@ def make_task(config: Any, mode: str, device: torch.device) -> tuple[pipeline.Ta
     task.model.to(device)
     if task.prepare_fn:
         task.prepare_fn(task.model)
-    assert task.collate_fn is not None
+    collate = task.bucket_fn or task.collate_fn
+    assert collate is not None
     dataset, batches = task.splits["train"], []
     for _ in range(BATCHES.value):
-        batch = task.collate_fn(
-            [dataset[i] for i in np.random.permutation(len(dataset))[: config.data.batch_size]]
-        )
+        batch = collate([dataset[i] for i in np.random.permutation(len(dataset))[: config.data.batch_size]])
         batch = task.encode_fn(task.model, batch) if task.encode_fn else batch
         batches.append(pytree.tree_map(lambda leaf: leaf.to(device), batch))
     return task, batches
@@ -121,7 +120,6 @@ def main(argv: list[str]) -> None:
     routes = {
         "plain eager loop": (plain_loop(task, device), unpadded),
         "uncompiled (compile=off)": (our_loop(task, device, uncompiled), unpadded),
-        "uncompiled, in buckets": (our_loop(padded_task, device, uncompiled), padded),
         "compiled (compile=on)": (our_loop(padded_task, device, compiled), padded),
     }
     first_step = run(our_loop(padded_task, device, compiled), padded[:1]).seconds

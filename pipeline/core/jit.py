@@ -75,6 +75,10 @@ class Jitted:
         """Why the step runs uncompiled, if compiling was asked for and failed."""
 
     @property
+    def compiles(self) -> bool:
+        return self._backend is not None and not self.fallback
+
+    @property
     def num_graphs(self) -> int:
         return len(self._graphs)
 
@@ -97,7 +101,7 @@ class Jitted:
         return owned.replace(step=state.step + 1), metrics
 
     def _run(self, fn: Callable[..., Any], state: TrainState, args: Any, kwargs: Any) -> Any:
-        if self._backend is None or self.fallback or modes.is_tracing() or modes.is_transformed():
+        if not self.compiles or modes.is_tracing() or modes.is_transformed():
             return fn(state, *args, **kwargs)
         state_tensors, inputs = state_leaves(state), FlatTree((args, kwargs))
         try:

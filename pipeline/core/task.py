@@ -97,6 +97,8 @@ class Task:
     global generators of torch, NumPy and `random`: the loop seeds them for each visit."""
     collate_fn: Callable[[list[Any]], Batch] | None = None
     """Examples -> a batch, in a worker process. By default, torch's."""
+    bucket_fn: Callable[[list[Any]], Batch] | None = None
+    """Replaces `collate_fn` for a compiled step's training batches, and pads them to a few shapes."""
     sizes: Sequence[int] | None = None
     """A size for each training example; batches then hold examples of similar size."""
     prepare_fn: Callable[[Any], None] | None = None
@@ -105,7 +107,7 @@ class Task:
     """(model, collated batch on the CPU) -> the step's batch. It runs in the training process, in eval
     mode, without gradients and outside the compiled step: the place for a frozen, cached stage."""
     align_fn: Callable[[Sequence[Batch]], Sequence[Batch]] | None = None
-    """Pads one update's micro-batches to the same shapes, so that accumulation needs few graphs."""
+    """Pads a compiled step's micro-batches to the same shapes, so that accumulation needs few graphs."""
 
     # Used by the loop to score and show.
     score_fn: Callable[[Batch, Any], Mapping[str, Any]] | None = None

@@ -27,7 +27,8 @@ def worth_compiling(state: TrainState, config: ConfigDict, steps: int) -> bool:
         return True
     if steps < STEPS_TO_REPAY_A_GRAPH:
         return False
-    with contextlib.closing(loading.training_batches(state, config, range(_SAMPLED_BATCHES))) as batches:
+    batches = loading.training_batches(state, config, range(_SAMPLED_BATCHES), bucketed=True)
+    with contextlib.closing(batches):
         shapes = {
             tuple(getattr(leaf, "shape", ()) for leaf in pytree.tree_leaves(batch)) for batch in batches
         }

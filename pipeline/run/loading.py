@@ -1,6 +1,7 @@
 """Batches for the loop: read in worker processes, encoded, and moved to the device."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -122,16 +123,23 @@ def _streamed_parts(
             yield parts
 
 
-def training_batches(state: TrainState, config: ConfigDict, steps: range) -> Generator[Batch, None, None]:
-    """The batch of each step, on the device. `state` lends its frozen weights to `Task.encode_fn`."""
+def training_batches(
+    state: TrainState, config: ConfigDict, steps: range, *, bucketed: bool = False
+) -> Generator[Batch, None, None]:
+    """The batch of each step, on the device. `state` lends its frozen weights to `Task.encode_fn`.
+
+    Only a compiled step gains from padding to fixed shapes, and asks for `bucketed` batches.
+    """
     task, recurrence = state.task, state.task.recurrence
+    if bucketed and task.bucket_fn:
+        task = dataclasses.replace(task, collate_fn=task.bucket_fn)
     windows = recurrence.windows if recurrence else 1
     numbers = range(steps.start // windows, -(-steps.stop // windows))
     source = training_parts(task, config, state.settings.parallel, numbers, pin=state.device.type == "cuda")
     with contextlib.closing(source):
         for number, collated in zip(numbers, source, strict=True):
             parts: Sequence[Batch] = [encode(state, part) for part in collated]
-            if task.align_fn and len(parts) > 1:
+            if bucketed and task.align_fn and len(parts) > 1:
                 parts = task.align_fn(parts)
             for step in range(max(number * windows, steps.start), min((number + 1) * windows, steps.stop)):
                 cut = recurrence.window_fn if recurrence else None

@@ -97,7 +97,7 @@ class Loop:
         watch = divergence.Watch(config, plan.workdir)
         profiler = StepProfiler(plan.workdir, config.log.profile_steps if self.team.leads else 0, steps)
         # The loader outlives each donated state, so it gets a handle of its own on the same tensors.
-        batches = loading.training_batches(self.state.replace(), config, steps)
+        batches = loading.training_batches(self.state.replace(), config, steps, bucketed=step_fn.compiles)
         bar = console.ProgressBar(self.step, plan.total_steps, config.log.progress and self.team.leads)
         with bar, contextlib.closing(batches), contextlib.closing(profiler):
             if plan.owes_evaluation(self.step, self.progress):

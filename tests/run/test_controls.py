@@ -126,11 +126,9 @@ def test_precision(tmp_path):
 def test_accumulation_changes_the_micro_batches_and_not_the_result(tmp_path):
     plain, sizes = EVERY_STEP | {"model.dropout": 0.0, "toy.batchnorm": False, "optim.eps": 1e-4}, []
     train(tmp_path / "whole", plain)
-    config = with_task(
-        align_fn=lambda task: lambda parts: sizes.append([len(p["y"]) for p in parts]) or parts
-    )
+    config = with_task(encode_fn=lambda task: lambda model, part: sizes.append(len(part["y"])) or part)
     train(tmp_path / "parts", plain | {"train.accum_steps": 3}, config)
-    assert sizes == [[3, 3, 2]] * 6
+    assert sizes[:18] == [3, 3, 2] * 6
     assert_close(last_tensors(tmp_path / "parts"), last_tensors(tmp_path / "whole"), atol=1e-5)
 
 
@@ -336,3 +334,17 @@ def test_auto_compiles_only_long_runs_and_keeps_its_first_decision(tmp_path, mon
     train(tmp_path / "long", {"train.steps": 10})
     train(tmp_path / "long", {"train.steps": 11, "compile": "off"})
     assert asked == [False, False, True, True, False]
+
+
+@pytest.mark.parametrize(("compile", "expected"), [("off", []), ("on", ["bucket", "bucket", "align"] * 6)])
+def test_only_a_compiled_step_gets_padded_batches(tmp_path, monkeypatch, compile, expected):
+    calls = []
+    monkeypatch.setattr("pipeline.core.tracing.inductor", lambda graph, inputs: graph)
+    config = with_task(
+        bucket_fn=lambda task: (
+            lambda examples: calls.append("bucket") or torch.utils.data.default_collate(examples)
+        ),
+        align_fn=lambda task: lambda parts: calls.append("align") or parts,
+    )
+    train(tmp_path, EVERY_STEP | {"compile": compile, "train.accum_steps": 2}, config)
+    assert calls == expected

@@ -43,7 +43,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
             cache_folder(config.data.cache_dir), config.data.cache_gb, config.model.image_size
         )
     layout = None
-    if "train" in data.splits and config.compile != "off":  # Only a compiled step gains from fixed shapes.
+    if "train" in data.splits and config.compile != "off":
         layout = batches.plan_layout(
             data.splits["train"], sampling, micro_batch_size(config), config.data.buckets
         )
@@ -64,7 +64,8 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         eval_fn=partial(inference.eval_fn, logit_adjustment=config.model.logit_adjustment),
         freeze=["statistics", "backbone"] if features else ["statistics"],
         splits={name: SceneDataset(data.splits[name], name, sampling, features) for name in shown},
-        collate_fn=partial(batches.collate, layout=layout),
+        collate_fn=batches.collate,
+        bucket_fn=partial(batches.collate, layout=layout) if layout else None,
         prepare_fn=features.prepare if features else None,
         encode_fn=partial(batches.encode, features) if features else None,
         align_fn=pad_alike if layout else None,

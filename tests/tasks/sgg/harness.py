@@ -41,7 +41,7 @@ def examples_of(task, split, indices=None):
 
 
 def batch_of(task, split, indices=None):
-    batch = task.collate_fn(examples_of(task, split, indices))
+    batch = (task.bucket_fn or task.collate_fn)(examples_of(task, split, indices))
     return task.encode_fn(task.model, batch) if task.encode_fn else batch
 
 
