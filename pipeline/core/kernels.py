@@ -18,17 +18,19 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("purestep", "DEF")
 
 
-def _operator(*mutated: str, fake: Callable[..., Any] = lambda *_: None) -> Callable[[Kernel], Kernel]:
+def operator(*mutated: str, fake: Callable[..., Any] = lambda *_: None) -> Callable[[Kernel], Kernel]:
+    """Makes a function one node of a traced step. `fake` gives the shapes of its results."""
+
     def register(kernel: Kernel) -> Kernel:
         name = kernel.__name__
         _LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=mutated))
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(f"purestep::{name}", fake, lib=_LIBRARY)
-        operator = getattr(torch.ops.purestep, name).default
+        traced = getattr(torch.ops.purestep, name).default
 
         @functools.wraps(kernel)
         def call(*args: Any) -> Any:
-            return (operator if modes.is_tracing() else kernel)(*args)
+            return (traced if modes.is_tracing() else kernel)(*args)
 
         return cast(Kernel, call)
 
@@ -39,7 +41,7 @@ def _norm_dtype(tensors: list[Tensor]) -> torch.dtype:
     return torch.promote_types(tensors[0].dtype.to_real(), torch.float32)
 
 
-@_operator(fake=lambda tensors: tensors[0].new_empty((), dtype=_norm_dtype(tensors)))
+@operator(fake=lambda tensors: tensors[0].new_empty((), dtype=_norm_dtype(tensors)))
 def global_norm(tensors: list[Tensor]) -> Tensor:
     """The 2-norm of all the elements, in at least float32."""
     wide = [tensor if tensor.itemsize >= 4 else tensor.float() for tensor in tensors]
@@ -47,7 +49,7 @@ def global_norm(tensors: list[Tensor]) -> Tensor:
     return torch.linalg.vector_norm(torch.stack(list(norms))).to(_norm_dtype(tensors))
 
 
-@_operator("params", "trace")
+@operator("params", "trace")
 def sgd_(
     params: list[Tensor],
     grads: list[Tensor],
@@ -74,7 +76,7 @@ def sgd_(
         torch._fused_sgd_(params, grads, trace, **options)
 
 
-@_operator("params", "mu", "nu", "nu_max")
+@operator("params", "mu", "nu", "nu_max")
 def adam_(
     params: list[Tensor],
     grads: list[Tensor],
@@ -111,7 +113,7 @@ def adam_(
         fused(params, grads, mu, nu, nu_max, [time] * len(params), **options)
 
 
-@_operator("averages")
+@operator("averages")
 def average_(averages: list[Tensor], values: list[Tensor], weight: Tensor) -> None:
     """Moves each average toward its finite value by the share `weight`; 0 changes nothing."""
     if modes.is_transformed():

@@ -3,19 +3,28 @@
 from collections.abc import Mapping
 
 from torch import Tensor
-from torch.nn import functional as F
 
 from pipeline.core import parallel
+from pipeline.core.kernels import operator
 from pipeline.core.parallel import DataParallel
 
 
 def take(tensors: Mapping[str, Tensor], group: DataParallel) -> dict[str, Tensor]:
     """A copy of this process's share of each tensor."""
-    shares = {}
-    for name, tensor in tensors.items():
-        length = -(-tensor.numel() // group.size)
-        share = tensor.reshape(-1)[group.rank * length : (group.rank + 1) * length]
-        shares[name] = F.pad(share, (0, length - len(share))) if len(share) < length else share.clone()
+    return dict(zip(tensors, _shares(list(tensors.values()), group.rank, group.size), strict=True))
+
+
+def _empty_shares(tensors: list[Tensor], rank: int, size: int) -> list[Tensor]:
+    return [tensor.new_empty(-(-tensor.numel() // size)) for tensor in tensors]
+
+
+# An operator, because torch 2.11's Inductor drops the copy of a slice, and then loses the slice's offset.
+@operator(fake=_empty_shares)
+def _shares(tensors: list[Tensor], rank: int, size: int) -> list[Tensor]:
+    shares = _empty_shares(tensors, rank, size)
+    for tensor, share in zip(tensors, shares, strict=True):
+        own = tensor.reshape(-1)[rank * len(share) : (rank + 1) * len(share)]
+        share[: len(own)], share[len(own) :] = own, 0
     return shares
 
 
