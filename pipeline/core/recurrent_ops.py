@@ -68,7 +68,9 @@ def _layer(kind: str, inputs: list[Tensor], biased: bool, steps: Tensor | None) 
     recording = _record(kind, inputs, biased, steps)
     ticket = inputs[0].new_zeros(1, dtype=torch.uint8)
     setattr(ticket.untyped_storage(), _RECORDING, recording)
-    return [*_own_copies(recording[1]), ticket]
+    y, *ends = (output.detach() for output in recording[1])
+    # The recording reads its own output again, but not one that was padded afterwards.
+    return [*(_own_copies([y]) if steps is None else [y.contiguous()]), *_own_copies(ends), ticket]
 
 
 @_layer.register_fake
@@ -85,7 +87,8 @@ def _layer_backward(
     recording = vars(ticket.untyped_storage()).pop(_RECORDING, None)
     leaves, outputs = recording or _record(kind, inputs, biased, steps)
     with _autograd_on():
-        return _own_copies(torch.autograd.grad(outputs, leaves, grads))
+        x_grad, *others = torch.autograd.grad(outputs, leaves, grads)
+    return [x_grad.contiguous(), *_own_copies(others)]  # The two biases may share one gradient.
 
 
 @_layer_backward.register_fake

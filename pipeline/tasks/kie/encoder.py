@@ -59,7 +59,10 @@ class CharacterEncoder(nn.Module):
     def forward(self, batch: Mapping[str, Any], boxes: Tensor | None) -> Tensor:
         """[docs, chars, width], arbitrary at padding. `boxes` [docs, boxes, width] is added to the input."""
         characters, kinds, words, edges = batch["ids"].unbind(-1)
-        x = self.characters(characters) + sinusoids(batch["positions"], self.characters.embedding_dim)
+        # No box is longer than a strip, so a small table holds every position.
+        positions = torch.arange(batch["strip_chars"].shape[-1], device=characters.device)
+        table = sinusoids(positions, self.characters.embedding_dim)
+        x = self.characters(characters) + F.embedding(batch["positions"], table)
         if self.kinds and self.words and self.edges:
             x = x + self.kinds(kinds) + self.words(words) + self.edges(edges)
         x = self.dropout(x)
