@@ -181,7 +181,7 @@ def test_when_all_fail_the_exit_gives_the_cause(tmp_path, capsys):
 
 
 def test_a_full_disk_and_a_bug_in_the_config_as_given_stop_the_search(tmp_path):
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(RunError, match="disk is full"):
         searches.tune(tmp_path / "disk", faults("disk"), SHORT)
     assert read(folder(tmp_path / "disk", 1) / "trial.json")["state"] == "running"
     with pytest.raises(KeyError, match="no such layer"):
