@@ -32,6 +32,7 @@ def _full() -> ConfigDict:
     data.pairs_per_image = 256
     data.positive_fraction = 0.25
     data.box_jitter = 0.0
+    data.mirror = False  # Mirrors half of the training visits, when no images are used.
     data.buckets = 3  # Batch shapes, each of which is compiled once.
     data.zero_shot = ""  # A fixed list of triplets. By default, those that training lacks.
     data.batch_size = 8
@@ -95,15 +96,15 @@ def _small() -> ConfigDict:
     config = _full()
     data, model = config.data, config.model
     data.update(batch_size=16, eval_batch_size=16, num_workers=0, cache_gb=20.0)
-    data.update(pairs_per_image=48, positive_fraction=0.5, box_jitter=0.05)
+    data.update(pairs_per_image=48, positive_fraction=0.5, box_jitter=0.075, mirror=True)
     data.update(max_detections=30, overlap_only=False)
     model.update(backbone="resnet18.a1_in1k", image_size=480, map_channels=32, detector_size=640)
     model.update(pooler_resolution=3, roi_channels=16, appearance_dropout=0.7)
     model.update(mlp_dim=256, geometry_dim=128, embed_dim=64, hidden_dim=64, ffn_dim=128, heads=4)
     model.update(object_layers=1, edge_layers=1, num_decoder=2)
     model.frequency_bias = False  # Counted from a few thousand images, the table overfits.
-    config.train.epochs = 8.0
-    config.optim.update(name="adamw", lr=3e-3, lr_batch_size=None, weight_decay=0.05, clip_norm=1.0)
+    config.train.epochs = 16.0
+    config.optim.update(name="adamw", lr=3e-3, lr_batch_size=None, weight_decay=0.35, clip_norm=1.0)
     config.optim.update(schedule="cosine", warmup_steps=50, warmup_start=0.0)
     config.tune.update(trials=20, epochs=9, epoch_examples=1000)
     config.tune.spaces = _spaces(config.model, sgd_lr=(1e-2, 1.0), resolutions=(3, 5, 7))
@@ -116,7 +117,7 @@ def _demo() -> ConfigDict:
     config.model.update(backbone="test_resnet", backbone_weights="random", image_size=128, levels=5)
     config.model.update(map_channels=8, appearance_dropout=0.0, dropout=0.0)
     config.model.update(mlp_dim=128, embed_dim=32, pre_norm=True)
-    config.train.update(eval_every_epochs=2.0, log_every=20)
+    config.train.update(epochs=8.0, eval_every_epochs=2.0, log_every=20)
     config.optim.update(weight_decay=0.1, warmup_steps=20)
     config.tune.update(trials=16, epochs=5, epoch_examples=320)
     return config

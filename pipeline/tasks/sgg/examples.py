@@ -1,5 +1,6 @@
 """What the model is shown of a scene: which boxes, and which pairs of them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from pipeline.tasks.sgg.features import FeatureStore, ImageInput
 from pipeline.tasks.sgg.scenes import Detections, Scene
 
 PAIRS_PER_RELATION = 4
+_SIDES = {"left": "right", "right": "left"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Sampling:
     """Whether, among detections, only boxes that overlap can be related."""
     box_jitter: float = 0.0
     """In training, the standard deviation of each box side's shift, as a share of the box's size."""
+    mirrored_predicates: np.ndarray | None = None
+    """If given, half of the training visits are mirrored; see `mirror_table`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,8 +108,26 @@ def training_example(scene: Scene, sampling: Sampling) -> Example:
     pairs = np.concatenate([positives[:, :2], negatives])
     predicates = np.concatenate([positives[:, 2], np.zeros(len(negatives), np.int64)])
     objects = objects._replace(boxes=_jitter(objects.boxes, sampling.box_jitter))
+    if sampling.mirrored_predicates is not None and np.random.rand() < 0.5:
+        mirrored = sampling.mirrored_predicates[predicates]
+        if (mirrored >= 0).all():
+            boxes = objects.boxes.copy()
+            boxes[:, [0, 2]] = scene.width - 1 - boxes[:, [2, 0]]
+            objects, predicates = objects._replace(boxes=boxes), mirrored
     return Example(
         scene, "train", objects, pairs, predicates, (related | related.T)[pairs[:, 0], pairs[:, 1]]
+    )
+
+
+def mirror_table(predicates: Sequence[str]) -> np.ndarray:
+    """Each predicate's index in a mirror, where "left" and "right" trade places; -1 if it has no twin."""
+    words = [re.findall(r"[^\W_]+", name.casefold()) for name in predicates]
+    twins = [[_SIDES.get(word, word) for word in name] for name in words]
+    return np.array(
+        [
+            i if twin == words[i] else words.index(twin) if twin in words else -1
+            for i, twin in enumerate(twins)
+        ]
     )
 
 

@@ -13,7 +13,7 @@ from pipeline.data.files import existing_path
 from pipeline.data.padding import micro_batch_size, pad_alike
 from pipeline.tasks.sgg import batches, drawing, inference, loss, statistics
 from pipeline.tasks.sgg.backbone import Backbone
-from pipeline.tasks.sgg.examples import Sampling, SceneDataset
+from pipeline.tasks.sgg.examples import Sampling, SceneDataset, mirror_table
 from pipeline.tasks.sgg.features import FeatureStore
 from pipeline.tasks.sgg.loading import Data, digest, load_data
 from pipeline.tasks.sgg.metrics import RecallEvaluator
@@ -36,6 +36,8 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         config.data.match_iou,
         config.data.overlap_only,
         config.data.box_jitter,
+        # Cached features show an image only as it is.
+        mirror_table(data.vocabulary.predicates) if config.data.mirror and not data.uses_images else None,
     )
     features = None
     if data.uses_images:

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pipeline.tasks.sgg.examples import Sampling, SceneDataset, training_example, training_size
+from pipeline.tasks.sgg.examples import Sampling, SceneDataset, mirror_table, training_example, training_size
 from pipeline.tasks.sgg.scenes import make_detections, make_scene
 
 
@@ -37,6 +37,20 @@ def test_sampled_pairs_keep_to_their_quotas_and_their_labels(relations, limit):
         assert s != o
         assert (s, o, p) in relations if p else (s, o) not in related
         assert either == ((s, o) in related or (o, s) in related)
+
+
+def test_a_mirrored_visit_trades_left_for_right_and_needs_a_twin_for_each_predicate():
+    table = mirror_table(["background", "to the Left of", "to_the_right_of", "bright", "left behind"])
+    assert table.tolist() == [0, 2, 1, 3, -1]
+
+    def visits(predicate):
+        np.random.seed(0)
+        scene, sampling = scene_of(2, [[0, 1, predicate]]), Sampling(mirrored_predicates=table)
+        examples = [training_example(scene, sampling) for _ in range(20)]
+        return {(example.predicates[0], *example.objects.boxes[0]) for example in examples}
+
+    assert visits(1) == {(1, 0, 0, 12, 12), (2, 986, 0, 998, 12)}
+    assert visits(4) == {(4, 0, 0, 12, 12)}
 
 
 def test_a_pair_with_several_predicates_gets_each_in_turn():
