@@ -103,6 +103,7 @@ def _small() -> ConfigDict:
     model.update(mlp_dim=256, geometry_dim=128, embed_dim=64, hidden_dim=64, ffn_dim=128, heads=4)
     model.update(object_layers=1, edge_layers=1, num_decoder=2)
     model.frequency_bias = False  # Counted from a few thousand images, the table overfits.
+    model.logit_adjustment = 0.15  # Gives rare predicates back what the strong weight decay takes.
     config.train.epochs = 16.0
     config.optim.update(name="adamw", lr=3e-3, lr_batch_size=None, weight_decay=0.35, clip_norm=1.0)
     config.optim.update(schedule="cosine", warmup_steps=50, warmup_start=0.0)
@@ -116,7 +117,7 @@ def _demo() -> ConfigDict:
     config.data.update(demo_images=500, pairs_per_image=96, box_jitter=0.0)
     config.model.update(backbone="test_resnet", backbone_weights="random", image_size=128, levels=5)
     config.model.update(map_channels=8, appearance_dropout=0.0, dropout=0.0)
-    config.model.update(mlp_dim=128, embed_dim=32, pre_norm=True)
+    config.model.update(mlp_dim=128, embed_dim=32, pre_norm=True, logit_adjustment=0.0)
     config.train.update(epochs=8.0, eval_every_epochs=2.0, log_every=20)
     config.optim.update(weight_decay=0.1, warmup_steps=20)
     config.tune.update(trials=16, epochs=5, epoch_examples=320)
