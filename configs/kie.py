@@ -88,7 +88,7 @@ def _full() -> ConfigDict:
 
 def _small() -> ConfigDict:
     config = _full()
-    config.data.update(num_workers=0, char_dropout=0.1, word_dropout=0.2, box_jitter=0.05)
+    config.data.update(num_workers=0, buckets=4, char_dropout=0.1, word_dropout=0.2, box_jitter=0.05)
     config.model.update(backbone="none", fine_stem=False, image_width=192, image_height=384)
     config.model.update(roi_channels=16, pooler_resolution=2)
     config.model.update(hidden_dim=64, ffn_dim=128, encoder_layers=1, learning_dim=8, graph_dim=32)
