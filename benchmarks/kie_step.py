@@ -38,10 +38,11 @@ def task_and_batches(config: Any, compile: str, device: torch.device) -> tuple[p
     config.compile = compile
     seed_generators(config.seed)
     task = build_task(config)
-    assert task.collate_fn is not None
+    collate = task.bucket_fn or task.collate_fn
+    assert collate is not None
     train = task.splits["train"]
     order = Order(len(train), config.data.batch_size, config.seed, task.sizes)
-    batches = [task.collate_fn([train[i] for i in order.batch(number)]) for number in range(BATCHES.value)]
+    batches = [collate([train[i] for i in order.batch(number)]) for number in range(BATCHES.value)]
     return task, to_device(batches, device)
 
 

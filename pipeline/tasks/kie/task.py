@@ -46,7 +46,8 @@ def build_task(config: Any, request: Request | None = None) -> Task:
             for name, documents in data.splits.items()
             if name != "train" or trains
         },
-        collate_fn=partial(batches.collate, layout=layout),
+        collate_fn=partial(batches.collate, layout=None),
+        bucket_fn=partial(batches.collate, layout=layout) if layout else None,
         sizes=batches.sizes_of(data.splits["train"]) if trains else None,
         align_fn=batches.align if layout else None,
         score_fn=partial(metrics.score_fn, reader=reader),

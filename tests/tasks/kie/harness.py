@@ -36,7 +36,7 @@ def build(root, request=None, **changes):
 
 
 def batch_of(task, split, indices):
-    return task.collate_fn([task.splits[split][index] for index in indices])
+    return (task.bucket_fn or task.collate_fn)([task.splits[split][index] for index in indices])
 
 
 def upright(left, top, right, bottom):
