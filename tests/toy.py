@@ -7,11 +7,11 @@ import time
 import numpy as np
 import torch
 from PIL import Image
-from pipeline.configs.base import get_config as base_config
 from torch import nn
 from torch.nn import functional as F
 
 import pipeline
+from pipeline.configs.base import get_config as base_config
 
 
 class Points(torch.utils.data.Dataset):
