@@ -1,6 +1,7 @@
 """BatchNorm over the examples of all processes, for any BatchNorm subclass, on any backend."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from pipeline.core import parallel
+
+_active = threading.Event()  # Not thread-local: on a GPU, autograd recomputes on threads of its own.
 
 
 class _SumOverProcesses(torch.autograd.Function):
@@ -24,6 +27,11 @@ class _SumOverProcesses(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return parallel.sum_one(grad)
+
+
+def batch_sum(tensor: Tensor) -> Tensor:
+    """For a norm layer of one's own: sums a statistic over the processes if BatchNorm is synchronised."""
+    return _SumOverProcesses.apply(tensor) if _active.is_set() else tensor
 
 
 def _batch_norm(
@@ -77,9 +85,11 @@ def synchronised(modules: Sequence[nn.Module]) -> Iterator[None]:
     patches = [vars(layer).get("forward") for layer in layers]
     for layer in layers:
         vars(layer)["forward"] = _redirected(layer.forward)
+    _active.set()
     try:
         yield
     finally:
+        _active.clear()
         for layer, patch in zip(layers, patches, strict=True):
             del vars(layer)["forward"]
             if patch is not None:

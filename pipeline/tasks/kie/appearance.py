@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torchvision.ops import roi_align, roi_pool
 
 from pipeline.core.errors import InputError, did_you_mean
+from pipeline.core.sync_batchnorm import batch_sum
 
 POOLINGS = ("align", "pool")
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -28,9 +29,9 @@ class MaskedBatchNorm(nn.Module):
     def forward(self, rows: Tensor, mask: Tensor) -> Tensor:
         rows, mean, var = rows.float(), self.running_mean, self.running_var
         if self.training:
-            count = mask.sum()
-            mean = (rows * mask[:, None]).sum(0) / count
-            var = ((rows - mean).square() * mask[:, None]).sum(0) / count
+            count = batch_sum(mask.sum())
+            mean = batch_sum((rows * mask[:, None]).sum(0)) / count
+            var = batch_sum(((rows - mean).square() * mask[:, None]).sum(0)) / count
             self.running_mean.lerp_(mean.detach(), self.momentum)
             self.running_var.lerp_(var.detach() * count / (count - 1).clamp(min=1), self.momentum)
         return (rows - mean) * (var + self.eps).rsqrt() * self.weight + self.bias

@@ -28,7 +28,7 @@ def test_hits_and_misses_give_the_same_bits_and_hits_decode_nothing(demo_root):
 def test_an_entry_that_vanishes_after_loading_is_computed_again(demo_root, tmp_path):
     task = build(demo_root, data__cache_dir=str(tmp_path / "cache"))
     expected = batch_of(task, "train", [0])
-    collated = task.collate_fn(examples_of(task, "train", [0]))
+    collated = task.bucket_fn(examples_of(task, "train", [0]))
     shutil.rmtree(tmp_path / "cache")
     assert_same(task.encode_fn(task.model, collated), expected)
 
