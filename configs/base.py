@@ -3,8 +3,20 @@
 A task's config starts from `get_config()`, changes what it needs and adds keys of its own.
 """
 
+from collections.abc import Callable
+
 from ml_collections import ConfigDict
 from ml_collections.config_dict import placeholder
+
+from pipeline.core.errors import InputError, did_you_mean
+
+
+def choose_preset(file: str, name: str, **presets: Callable[[], ConfigDict]) -> ConfigDict:
+    if name not in presets:
+        *others, last = presets
+        choices = f"{', '.join(others)} or {last}"
+        raise InputError(f"{file} has no preset {name!r}. Use {choices}.{did_you_mean(name, presets)}")
+    return presets[name]()
 
 
 def get_config() -> ConfigDict:

@@ -7,16 +7,12 @@ python main.py --config=configs/kie.py:full --config.data.root=PATH     the publ
 
 from ml_collections import ConfigDict
 
+from pipeline.configs.base import choose_preset
 from pipeline.configs.base import get_config as base_config
-from pipeline.core.errors import InputError, did_you_mean
 
 
 def get_config(preset: str = "demo") -> ConfigDict:
-    presets = {"demo": _demo, "small": _small, "full": _full}
-    if preset not in presets:
-        hint = did_you_mean(preset, presets)
-        raise InputError(f"configs/kie.py has no preset {preset!r}. Use demo, small or full.{hint}")
-    return presets[preset]()
+    return choose_preset("configs/kie.py", preset, demo=_demo, small=_small, full=_full)
 
 
 def _full() -> ConfigDict:

@@ -22,10 +22,6 @@ class Replayer:
         self._batch: list[Tensor] = []
         self._outputs: Sequence[Tensor] = ()
 
-    @property
-    def captured(self) -> bool:
-        return self._graph is not None
-
     def __call__(self, state: Sequence[Tensor], batch: Sequence[Tensor]) -> Sequence[Tensor]:
         addresses = [tensor.data_ptr() for tensor in state]
         if addresses != self._addresses:

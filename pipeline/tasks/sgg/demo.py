@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
-from pipeline.data.roots import ensure_folder
 from pipeline.tasks.sgg.formats.coco import FILE_NAME
 
 DETECTIONS = "detections.json"
 CLASSES = ("circle", "square", "triangle", "frame")
 PREDICATES = ("left of", "right of", "above", "below", "inside", "contains", "warms")
 
-_VERSION = 1  # Raise it when the scenes change.
+VERSION = 1  # Raise it when the scenes change.
 _SIDE = 128
 _COLOURS = ((220, 50, 47), (38, 139, 210), (60, 170, 60), (240, 190, 20))
 _NEAR = 48
@@ -32,12 +31,6 @@ class _Shape(NamedTuple):
     @property
     def bbox(self) -> list[int]:
         return [self.x - self.radius, self.y - self.radius, 2 * self.radius, 2 * self.radius]
-
-
-def ensure_demo(cache: Path, images: int) -> Path:
-    """The demo's folder in the cache, written on first use. It appears whole or not at all."""
-    folder = cache / "demo" / f"sgg-v{_VERSION}-{images}"
-    return ensure_folder(folder, lambda target: write_demo(target, images))
 
 
 def write_demo(folder: Path, images: int) -> None:

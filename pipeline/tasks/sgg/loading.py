@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,10 @@ from ml_collections import ConfigDict
 from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Request
 from pipeline.data import records
-from pipeline.data.cache import cache_folder
-from pipeline.data.files import existing_path, find_path, list_files, portable
+from pipeline.data.files import find_path, list_files, portable
 from pipeline.data.images import IMAGE_SUFFIXES
 from pipeline.data.records import Tally
+from pipeline.data.roots import data_root
 from pipeline.data.splits import is_split
 from pipeline.tasks.sgg import demo, formats
 from pipeline.tasks.sgg.detections import DetectionFilter, detection_files, read_detections
@@ -40,7 +41,9 @@ def load_data(config: Any, request: Request) -> Data:
     assets, tally = request.assets, Tally()
     if assets is not None and request.mode == "export":
         return Data(_stored_vocabulary(assets), dict(assets["class_ids"]), assets["uses_images"], {}, [])
-    root = _root(config, request)
+    count = config.data.demo_images
+    write_demo = partial(demo.write_demo, images=count) if count else None
+    root = data_root(config, request, f"sgg-v{demo.VERSION}-{count}", write_demo)
     corpus = _read(root, config, request, tally)
     splits = _requested_splits(corpus, root, config, request, tally)
     if assets is None:
@@ -80,16 +83,6 @@ def digest(data: Data) -> str:
 
 def _stored_vocabulary(assets: Mapping[str, Any]) -> Vocabulary:
     return Vocabulary(assets["classes"], assets["predicates"])
-
-
-def _root(config: Any, request: Request) -> Path:
-    if request.data is not None:
-        return existing_path(request.data, "--data")
-    if config.data.root:
-        return existing_path(config.data.root, "config.data.root")
-    if not config.data.demo_images:
-        raise InputError("config.data.root is empty. Name the data's folder: --config.data.root=PATH")
-    return demo.ensure_demo(cache_folder(config.data.cache_dir), config.data.demo_images)
 
 
 def _data_keys(root: Path, config: Any, request: Request) -> Any:
