@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "pipeline.core.errors": ("InputError", "RunError"),
-    "pipeline.core.task": ("Loss", "Recurrence", "Request", "Scores", "Table", "Task"),
+    "pipeline.core.task": ("Audio", "Loss", "Recurrence", "Request", "Scores", "Table", "Task"),
     "pipeline.core.state": ("TrainState", "init_state"),
     "pipeline.core.guards": ("Guards",),
     "pipeline.core.batches": ("MicroBatches",),

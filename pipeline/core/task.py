@@ -1,6 +1,6 @@
 """A task: a model and a record of plain functions."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -53,6 +53,15 @@ class Scores:
 
     metrics: Mapping[str, float]
     tables: Sequence[Table] = ()
+    records: Sequence[Mapping[str, Any]] = ()
+    """JSON for each example. The final scores and eval write it to records/<split>.jsonl."""
+
+
+@dataclass(frozen=True)
+class Audio:
+    samples: Any
+    """A mono waveform in [-1, 1], as an array or a tensor."""
+    rate: int
 
 
 @dataclass(frozen=True)
@@ -110,6 +119,8 @@ class Task:
     """Pads a compiled step's micro-batches to the same shapes, so that accumulation needs few graphs."""
 
     # Used by the loop to score and show.
+    quick_eval_fn: Callable[[Any, Batch], Any] | None = None
+    """Replaces `eval_fn` in the validations during training, but not for the final scores."""
     score_fn: Callable[[Batch, Any], Mapping[str, Any]] | None = None
     """(batch, outputs of `eval_step`) -> totals. Over batches, numbers and arrays add and lists join."""
     summarize_fn: Callable[[Mapping[str, Any]], Scores | Mapping[str, float]] | None = None
@@ -122,8 +133,14 @@ class Task:
     """(examples, outputs of `eval_step`) -> one JSON record for each example; its "id" names its picture."""
     draw_fn: Callable[[Any, Mapping[str, Any] | None], Any] | None = None
     """(example, its record, or None for its labels) -> a PIL image."""
-    files_fn: Callable[[Mapping[str, Any]], Mapping[str, str]] | None = None
-    """Record -> file name -> text. Predict writes them under files/, for tools that want another format."""
+    show_fn: Callable[[Any, Mapping[str, Any]], Mapping[str, str | Audio]] | None = None
+    """(validation example, its record) -> named text and sound for TensorBoard."""
+    entries_fn: Callable[[Mapping[str, Any]], Sequence[Mapping[str, Any]]] | None = None
+    """Record -> what stands for it in predictions.json, such as an entry for each box."""
+    files_fn: Callable[[Mapping[str, Any]], Mapping[str, str | Callable[[Path], None]]] | None = None
+    """Record -> file name -> text, or a function that writes to a path. Predict puts them under files/."""
+    preview_fn: Callable[[Iterator[Any], Path], None] | None = None
+    """(the training examples, read on demand; a folder) writes what `--mode=check` shows besides pictures."""
 
     # Kept with the run.
     assets: Mapping[str, Any] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """`--mode=check`: reads all the data, reports, and draws samples."""
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.utils.data import IterableDataset
 
 from pipeline.core.errors import InputError
 from pipeline.core.task import Request, Table, Task
+from pipeline.data import order
 from pipeline.run import building, console, loading, pictures
 from pipeline.run.context import entered
 
@@ -43,6 +45,16 @@ def check(config: ConfigDict, output: Path) -> None:
                         task.draw_fn(example, None), output / "pictures", f"labels_{name}_{index}"
                     )
             log.info("\nDrew samples in %s", output / "pictures")
+        if task.preview_fn and context.team.leads:
+            output.mkdir(parents=True, exist_ok=True)
+            with order.generators_kept():
+                task.preview_fn(_examples(task.splits["train"]), output)
+
+
+def _examples(split: Any) -> Iterator[Any]:
+    if isinstance(split, IterableDataset):
+        return iter(split)
+    return (loading.read_example(split, index) for index in range(len(split)))
 
 
 def _read_all(task: Task, split: Any, workers: int) -> list[str]:

@@ -168,22 +168,18 @@ class Loop:
             self.writer.wait()  # Workers must not be forked while its thread holds locks.
         whole, names = gather_state(self.state), split_names(task, "val")
         try:
-            results = report.by_split({name: scoring.score_split(whole, name, config) for name in names})
+            scores = {name: scoring.score_split(whole, name, config, quick=True) for name in names}
         except scoring.ScoringStopped:
             self.interrupt()
+        results = report.by_split(scores)
         for split, metrics in results.items():
             shown = [name for name in task.headline or list(metrics)[:4] if name in metrics]
             text = "  ".join(f"{name} {console.number(metrics[name])}" for name in shown)
             log.info("step %d  %s: %s", self.step, split, text)
             if self.logbook:
                 self.logbook.scalars(self.step, split, metrics)
-        if self.logbook and names:
-            drawn = pictures.draw_predictions(
-                whole, task.splits[names[0]], config.log.pictures, scoring.uses_ema(config)
-            )
-            for index, picture in enumerate(drawn):
-                self.logbook.picture(self.step, f"predictions/{index}", picture)
-                pictures.save_picture(picture, self.plan.workdir / "pictures", f"val_{index}")
+        if names:
+            self.show_samples(whole, task.splits[names[0]])
         if monitored := monitored_split(config, task):
             self.follow(results[monitored][config.monitor.metric])
         self.progress.evaluated_step = self.step
@@ -191,6 +187,19 @@ class Loop:
         if ended or self.step in (self.progress.monitor.best_step, self.saved_step):
             self.save()
         self.rate_start += time.monotonic() - start
+
+    def show_samples(self, state: TrainState, split: Any) -> None:
+        task = state.task
+        if not (self.logbook and task.predict_fn and (task.draw_fn or task.show_fn)):
+            return
+        for index, example in enumerate(pictures.spread_examples(split, self.config.log.pictures)):
+            record = pictures.predict_one(state, example, scoring.uses_ema(self.config))
+            if task.draw_fn:
+                picture = task.draw_fn(example, record)
+                self.logbook.media(self.step, f"predictions/{index}", picture)
+                pictures.save_picture(picture, self.plan.workdir / "pictures", f"val_{index}")
+            for name, item in task.show_fn(example, record).items() if task.show_fn else ():
+                self.logbook.media(self.step, f"predictions/{index}/{name}", item)
 
     def follow(self, value: float) -> None:
         config, monitor = self.config, self.progress.monitor

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +38,9 @@ def predict_records(
     return records
 
 
-def draw_predictions(state: TrainState, split: Any, count: int, ema: bool) -> Iterator[Image.Image]:
-    task = state.task
-    if not (count and task.draw_fn and task.predict_fn):
-        return
-    for example in spread_examples(split, count):
-        batch = to_device(loading.encode(state, loading.collate(task, [example])), state.device)
-        yield task.draw_fn(example, predict_records(state, [example], batch, ema)[0])
+def predict_one(state: TrainState, example: Any, ema: bool) -> Mapping[str, Any]:
+    batch = to_device(loading.encode(state, loading.collate(state.task, [example])), state.device)
+    return predict_records(state, [example], batch, ema)[0]
 
 
 def save_picture(picture: Image.Image, folder: Path, name: str) -> Path:

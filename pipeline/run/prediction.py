@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,11 +38,14 @@ def predict(
         output.mkdir(parents=True, exist_ok=True)
         partial, count, drawn = output / ".predictions.json.partial", 0, 0
         names: set[str] = set()
+        entries_of, separator = state.task.entries_fn or (lambda record: [record]), "\n"
         try:
             with partial.open("w", encoding="utf-8") as file:
                 file.write("[")
                 for count, (record, picture) in enumerate(results, start=1):
-                    file.write(("\n" if count == 1 else ",\n") + json.dumps(record, ensure_ascii=False))
+                    for entry in entries_of(record):
+                        file.write(separator + json.dumps(entry, ensure_ascii=False))
+                        separator = ",\n"
                     if state.task.files_fn:
                         _write_files(state.task.files_fn(record), output / "files", names)
                     if picture is not None:
@@ -60,15 +63,18 @@ def predict(
     return path
 
 
-def _write_files(texts: Mapping[str, str], folder: Path, taken: set[str]) -> None:
+def _write_files(contents: Mapping[str, str | Callable[[Path], None]], folder: Path, taken: set[str]) -> None:
     """Names come from the data, so none may leave the folder or replace another record's file."""
     folder.mkdir(exist_ok=True)
-    for wanted, text in texts.items():
+    for wanted, content in contents.items():
         name = re.sub(r"[/\\:\0]", "_", wanted).lstrip(".") or "_"
         if name.casefold() in taken:
             raise InputError(f"Two predictions would both be written to {folder / name}. Rename one input.")
         taken.add(name.casefold())
-        (folder / name).write_text(text, encoding="utf-8", newline="")
+        if callable(content):
+            content(folder / name)
+        else:
+            (folder / name).write_text(content, encoding="utf-8", newline="")
 
 
 def _results(context: Context, state: TrainState) -> Iterator[tuple[dict[str, Any], Any]]:

@@ -1,7 +1,9 @@
 """A run's final scores: results.json, report.json and the closing tables."""
 
 import dataclasses
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +27,7 @@ def by_split(scores: Mapping[str, Mapping[str, Scores]]) -> dict[str, dict[str, 
 def write_results(
     folder: Path, step: int, scores: Mapping[str, Mapping[str, Scores]], **details: Any
 ) -> dict[str, Any]:
-    """Writes both files, and returns the content of results.json."""
+    """Writes both files and any records, and returns the content of results.json."""
     baselines = {
         split: {who: result.metrics for who, result in contenders.items() if who not in (MODEL, *WEIGHT_SETS)}
         for split, contenders in scores.items()
@@ -40,9 +42,22 @@ def write_results(
     results = rundir.finite_json({"step": step, **by_split(scores)})
     report = {"baselines": baselines, "tables": [dataclasses.asdict(table) for table in tables], **details}
     folder.mkdir(parents=True, exist_ok=True)
+    for split, contenders in scores.items():
+        _write_records(folder / "records", split, contenders[MODEL].records)
     rundir.write_json(folder / "results.json", results)
     rundir.write_json(folder / "report.json", rundir.finite_json(report))
     return results
+
+
+def _write_records(folder: Path, split: str, records: Sequence[Mapping[str, Any]]) -> None:
+    if not records:
+        return
+    folder.mkdir(exist_ok=True)
+    name = re.sub(r"[^\w.-]+", "_", split)
+    with (folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
+        file.writelines(
+            json.dumps(rundir.finite_json(record), ensure_ascii=False) + "\n" for record in records
+        )
 
 
 def show_results(folder: Path) -> None:

@@ -37,12 +37,15 @@ def score_split(
     config: ConfigDict,
     *,
     with_baselines: bool = False,
+    quick: bool = False,
     first_batch_only: bool = False,
 ) -> dict[str, Scores]:
     """Scores by contender: `MODEL`, "raw" or "ema" if the config asks for both, and the baselines.
 
     The state must not be sharded. All processes call it, and all get the same result.
     """
+    if quick and state.task.quick_eval_fn:
+        state = _with_eval_fn(state, state.task.quick_eval_fn)
     team, task = Team.of(state.settings.parallel), state.task
     # A task that brings all of its own scoring pays for a second pass, for the loss, only on request.
     scores_itself = task.eval_fn and task.score_fn and task.summarize_fn
@@ -51,9 +54,7 @@ def score_split(
     if config.monitor.both_weights:
         contenders["raw" if ema else "ema"] = _scorer(state, not ema, with_loss)
     for baseline, eval_fn in task.baselines.items() if with_baselines else ():
-        contenders[baseline] = _scorer(
-            state.replace(task=dataclasses.replace(task, eval_fn=eval_fn)), ema, False
-        )
+        contenders[baseline] = _scorer(_with_eval_fn(state, eval_fn), ema, False)
 
     totals: Totals = {}
     with contextlib.closing(loading.evaluation_batches(state, task.splits[name], config, team)) as batches:
@@ -70,6 +71,10 @@ def score_split(
     if not totals:
         raise InputError(f"The split {name!r} has no examples.")
     return {who: _summarize(task, totals[who]) for who in contenders}
+
+
+def _with_eval_fn(state: TrainState, eval_fn: Callable[[Any, Batch], Any]) -> TrainState:
+    return state.replace(task=dataclasses.replace(state.task, eval_fn=eval_fn))
 
 
 def _scorer(state: TrainState, ema: bool, with_loss: bool) -> Callable[[Batch], Totals]:
@@ -139,6 +144,5 @@ def _summarize(task: Task, totals: Totals) -> Scores:
     elif "task" in totals:
         summary = {name: total / totals["examples"] for name, total in totals["task"].items()}
     scores = summary if isinstance(summary, Scores) else Scores(summary)
-    return Scores(
-        {name: float(value) for name, value in {**metrics, **scores.metrics}.items()}, scores.tables
-    )
+    numbers = {name: float(value) for name, value in {**metrics, **scores.metrics}.items()}
+    return dataclasses.replace(scores, metrics=numbers)

@@ -141,7 +141,7 @@ def _train(
 
     loading.prepare(state)
     if split := monitor.monitored_split(config, task):
-        trial = scoring.score_split(gather_state(state), split, config, first_batch_only=True)
+        trial = scoring.score_split(gather_state(state), split, config, quick=True, first_batch_only=True)
         monitor.require_metric(config.monitor.metric, list(trial[scoring.MODEL].metrics))
     auto = previous["compile_auto"] if previous else None
     if auto is None and config.compile == "auto":

@@ -14,13 +14,16 @@ from PIL import Image
 
 from pipeline.core.errors import InputError
 from pipeline.core.rng import derive_seed
+from pipeline.core.task import Audio
 from pipeline.run import identity, rundir
 from pipeline.run.config_files import flatten
+
+Media = Image.Image | Audio | str
 
 
 class Writer(Protocol):
     def scalars(self, step: int, split: str, values: Mapping[str, float]) -> None: ...
-    def picture(self, step: int, name: str, picture: Image.Image) -> None: ...
+    def media(self, step: int, name: str, item: Media) -> None: ...
     def summary(self, step: int, values: Mapping[str, float]) -> None: ...
     def flush(self) -> None: ...
     def close(self) -> None: ...
@@ -43,8 +46,13 @@ class TensorBoardWriter:
             if math.isfinite(value):
                 self._events.add_scalar(f"{split}/{name}", value, step)
 
-    def picture(self, step: int, name: str, picture: Image.Image) -> None:
-        self._events.add_image(name, np.asarray(picture.convert("RGB")), step, dataformats="HWC")
+    def media(self, step: int, name: str, item: Media) -> None:
+        if isinstance(item, str):
+            self._events.add_text(name, item, step)
+        elif isinstance(item, Audio):
+            self._events.add_audio(name, np.asarray(item.samples).clip(-1, 1), step, item.rate)
+        else:
+            self._events.add_image(name, np.asarray(item.convert("RGB")), step, dataformats="HWC")
 
     def summary(self, step: int, values: Mapping[str, float]) -> None:
         from torch.utils.tensorboard.summary import hparams
@@ -82,8 +90,12 @@ class WandbWriter:
     def scalars(self, step: int, split: str, values: Mapping[str, float]) -> None:
         self._run.log({"step": step, **{f"{split}/{name}": value for name, value in values.items()}})
 
-    def picture(self, step: int, name: str, picture: Image.Image) -> None:
-        self._run.log({"step": step, name: self._wandb.Image(picture)})
+    def media(self, step: int, name: str, item: Media) -> None:
+        if isinstance(item, Audio):
+            item = self._wandb.Audio(np.asarray(item.samples), item.rate)
+        elif not isinstance(item, str):
+            item = self._wandb.Image(item)
+        self._run.log({"step": step, name: item})
 
     def summary(self, step: int, values: Mapping[str, float]) -> None:
         self._run.summary.update({f"result/{name}": value for name, value in values.items()})
@@ -140,9 +152,9 @@ class Logbook:
         for writer in self._writers:
             writer.scalars(step, split, values)
 
-    def picture(self, step: int, name: str, picture: Image.Image) -> None:
+    def media(self, step: int, name: str, item: Media) -> None:
         for writer in self._writers:
-            writer.picture(step, name, picture)
+            writer.media(step, name, item)
 
     def summary(self, step: int, values: Mapping[str, float]) -> None:
         for writer in self._writers:
