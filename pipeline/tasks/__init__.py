@@ -7,6 +7,13 @@ from collections.abc import Callable
 from pipeline.core.errors import InputError
 from pipeline.core.task import Task
 
+EXTRAS = {
+    "grounding": ("defusedxml", "tokenizers", "transformers"),
+    "planning": ("av",),
+    "speech": ("jiwer", "peft", "soundfile", "soxr", "tokenizers", "transformers"),
+}
+"""The packages that each task's extra brings."""
+
 
 def names() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)
@@ -18,4 +25,12 @@ def builder(name: str) -> Callable[..., Task]:
             f"config.task={name!r} is not a shipped task. Use one of {', '.join(names())}, "
             "or set config.task to a function that builds a pipeline.Task from the config."
         )
-    return importlib.import_module(f"{__name__}.{name}").build_task
+    try:
+        return importlib.import_module(f"{__name__}.{name}").build_task
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in EXTRAS.get(name, ()):
+            raise
+        raise InputError(
+            f"The {name} task needs {package}, which comes with an extra: pip install 'purestep[{name}]'"
+        ) from None

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torchvision.ops import roi_align, roi_pool
 
-from pipeline.core.errors import InputError, did_you_mean
+from pipeline.core.errors import InputError
 from pipeline.core.sync_batchnorm import batch_sum
+from pipeline.nn.pretrained import load_timm
 
 POOLINGS = ("align", "pool")
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -66,17 +67,9 @@ class Appearance(nn.Module):
 
 
 def _create(config: Any, pretrained: bool) -> Any:
-    import timm
-
-    name = config.backbone.removeprefix("timm/")
-    if not timm.is_model(name):
-        hint = did_you_mean(name, timm.list_models())
-        raise InputError(f"config.model.backbone={name!r} is neither none nor a timm model.{hint}")
-    try:
-        net: Any = timm.create_model(name, pretrained=pretrained, features_only=True, out_indices=(-1,))
-    except Exception as error:  # timm, the hub client and its HTTP library each have their own kinds.
-        reason = str(error).partition("\n")[0] or type(error).__name__
-        raise InputError(f"config.model.backbone={name!r} cannot be loaded: {reason}") from None
+    net = load_timm(
+        config.backbone, "model.backbone", pretrained=pretrained, features_only=True, out_indices=(-1,)
+    )
     if config.fine_stem:
         if config.backbone_weights != "random" or not isinstance(getattr(net, "conv1", None), nn.Conv2d):
             raise InputError(

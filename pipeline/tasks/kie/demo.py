@@ -3,7 +3,7 @@
 import json
 import random
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
@@ -25,7 +25,13 @@ class _Cell(NamedTuple):
     type: str = "other"
 
 
-def write_demo(folder: Path, documents: int) -> None:
+def write_demo(config: Any, folder: Path) -> Path:
+    """Writes the demo's data set, and returns its folder."""
+    write_receipts(folder, config.data.demo_documents)
+    return folder
+
+
+def write_receipts(folder: Path, documents: int) -> None:
     """Writes `documents` receipts for training, and a fifth as many each for validation and test."""
     rng = random.Random(0)
     for name in ("boxes_and_transcripts", "entities", "images"):

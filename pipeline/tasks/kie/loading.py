@@ -44,7 +44,7 @@ def load_data(config: Any, request: Request) -> Data:
     if assets and vocabulary and request.mode == "export":
         return Data(assets["entities"], vocabulary, assets["tagging"], {}, [])
     count = config.data.demo_documents
-    write_demo = partial(demo.write_demo, documents=count) if count else None
+    write_demo = partial(demo.write_receipts, documents=count) if count else None
     root = data_root(config, request, f"kie-v{demo.VERSION}-{count}", write_demo)
     chosen = _requested_splits(root, _data_keys(root, config, request), request, tally)
     entries = list(dict.fromkeys(entry for members in chosen.values() for entry in members))

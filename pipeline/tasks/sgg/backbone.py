@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from pipeline.core.errors import InputError, did_you_mean, listed
+from pipeline.core.errors import InputError, listed
 from pipeline.data.files import existing_path
 from pipeline.data.padding import pad_to, round_up
+from pipeline.nn.pretrained import load_timm, timm_name
 
 
 class Backbone(nn.Module):
@@ -70,23 +71,11 @@ def _create(config: Any, pretrained: bool) -> tuple[Any, int]:
     """The network, and the side of the square input that it insists on, or 0."""
     import timm
 
-    name = config.backbone.removeprefix("timm/")
-    if ":" not in name and not timm.is_model(name):
-        raise InputError(
-            f"config.model.backbone={name!r} is not a timm model.{did_you_mean(name, timm.list_models())} "
-            "For a weights file, name its architecture here and the file in config.model.backbone_weights."
-        )
-    try:
-        defaults = None if ":" in name else timm.get_pretrained_cfg(name)
-        fixed_size = config.image_size if defaults and defaults.fixed_input_size else 0
-        options = {"img_size": fixed_size} if fixed_size else {}
-        return timm.create_model(name, pretrained=pretrained, features_only=True, **options), fixed_size
-    except Exception as error:  # timm, the hub client and its HTTP library each have their own kinds.
-        reason = (str(error).splitlines() or [type(error).__name__])[0]
-        raise InputError(
-            f"config.model.backbone={name!r} cannot be loaded: {reason}\nCheck the name and the "
-            "network, or set config.model.backbone_weights to a local file or to random."
-        ) from None
+    name = timm_name(config.backbone, "model.backbone")
+    defaults = None if ":" in name else timm.get_pretrained_cfg(name)
+    fixed_size = config.image_size if defaults and defaults.fixed_input_size else 0
+    options = {"img_size": fixed_size} if fixed_size else {}
+    return load_timm(name, "model.backbone", pretrained=pretrained, features_only=True, **options), fixed_size
 
 
 def _load_file(net: nn.Module, path: Path) -> None:

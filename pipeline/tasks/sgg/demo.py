@@ -33,7 +33,13 @@ class _Shape(NamedTuple):
         return [self.x - self.radius, self.y - self.radius, 2 * self.radius, 2 * self.radius]
 
 
-def write_demo(folder: Path, images: int) -> None:
+def write_demo(config: Any, folder: Path) -> Path:
+    """Writes the demo's data set, and returns the folder of its test split."""
+    write_scenes(folder, config.data.demo_images)
+    return folder / "test"
+
+
+def write_scenes(folder: Path, images: int) -> None:
     """Writes `images` training scenes, and a fifth as many each for validation and test."""
     rng = random.Random(0)
     detections: list[dict[str, Any]] = []

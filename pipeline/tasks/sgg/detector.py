@@ -14,6 +14,7 @@ from torch import Tensor
 from pipeline.core.errors import InputError
 from pipeline.data.cache import FeatureCache, cache_folder, file_key, stage_key
 from pipeline.data.images import read_image
+from pipeline.nn.pretrained import load_hugging_face
 from pipeline.tasks.sgg.detections import Found
 
 logger = logging.getLogger(__name__)
@@ -65,18 +66,10 @@ def _load(name: str) -> tuple[Any, Any]:
         raise InputError(
             "config.model.detector needs transformers: pip install 'purestep[detector]'"
         ) from None
-    try:
-        # Building a model draws random numbers, which would change the head's initial weights.
-        with torch.random.fork_rng(devices=[]):
-            return (
-                AutoImageProcessor.from_pretrained(name, trust_remote_code=False),
-                AutoModelForObjectDetection.from_pretrained(name, trust_remote_code=False),
-            )
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"config.model.detector={name!r} cannot be loaded: {str(error).splitlines()[0]}\nName a "
-            "Hugging Face object detector, such as facebook/detr-resnet-50, or a folder that holds one."
-        ) from None
+    return (
+        load_hugging_face(AutoImageProcessor, name, "model.detector"),
+        load_hugging_face(AutoModelForObjectDetection, name, "model.detector"),
+    )
 
 
 def _device(configured: str) -> torch.device:

@@ -42,7 +42,7 @@ def load_data(config: Any, request: Request) -> Data:
     if assets is not None and request.mode == "export":
         return Data(_stored_vocabulary(assets), dict(assets["class_ids"]), assets["uses_images"], {}, [])
     count = config.data.demo_images
-    write_demo = partial(demo.write_demo, images=count) if count else None
+    write_demo = partial(demo.write_scenes, images=count) if count else None
     root = data_root(config, request, f"sgg-v{demo.VERSION}-{count}", write_demo)
     corpus = _read(root, config, request, tally)
     splits = _requested_splits(corpus, root, config, request, tally)

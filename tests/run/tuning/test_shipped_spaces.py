@@ -6,7 +6,7 @@ from pipeline.run import config_files
 from pipeline.run.tuning import checks
 from pipeline.run.tuning.space import read_space
 from pipeline.tasks.sgg.backbone import Backbone
-from pipeline.tasks.sgg.demo import write_demo
+from pipeline.tasks.sgg.demo import write_scenes
 from tests.run.tuning.searches import table
 from tests.tasks.sgg import harness
 
@@ -16,7 +16,7 @@ SGG_SPACES = "optimizer,width,pooler,squat"
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scenes")
-    write_demo(folder, images=10)
+    write_scenes(folder, images=10)
     return folder
 
 

@@ -136,7 +136,7 @@ def test_a_bad_file_is_named(root, name, content, message):
         ({"data__entities": ("totl",)}, "no entity 'totl'. Did you mean total"),
         ({"data__max_boxes": 0}, "config.data.max_boxes=0 should be 1 or more"),
         ({"model__heads": 3}, "should be a multiple of config.model.heads=3"),
-        ({"model__backbone": "resnet17"}, "neither none nor a timm model"),
+        ({"model__backbone": "resnet17"}, "is not a timm model"),
     ],
 )
 def test_a_bad_setting_is_named(demo_root, changes, message):

@@ -13,7 +13,7 @@ from pipeline.core.errors import InputError
 from pipeline.run.checking import check
 from pipeline.run.evaluation import evaluate
 from pipeline.run.prediction import predict
-from pipeline.tasks.kie.demo import write_demo
+from pipeline.tasks.kie.demo import write_receipts
 from tests.tasks.kie.harness import ENTITIES, as_sroie, tiny_config
 
 
@@ -21,7 +21,7 @@ from tests.tasks.kie.harness import ENTITIES, as_sroie, tiny_config
 def run(tmp_path_factory):
     """A short run's config, folder and results. Its training data is gone."""
     folder = tmp_path_factory.mktemp("run")
-    write_demo(folder / "data", documents=100)
+    write_receipts(folder / "data", documents=100)
     config = tiny_config(folder / "data", train__steps=150, train__eval_every_epochs=3.0, optim__lr=0.02)
     config.model.update(hidden_dim=24, lstm_dim=24, encoder_layers=0, graph_layers=1)
     config.predict.update(pick_text=True, pictures=1)

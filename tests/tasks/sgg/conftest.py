@@ -1,6 +1,6 @@
 import pytest
 
-from pipeline.tasks.sgg.demo import write_demo
+from pipeline.tasks.sgg.demo import write_scenes
 from tests.tasks.sgg.writers import random_graphs
 
 
@@ -13,5 +13,5 @@ def splits():
 def demo_root(tmp_path_factory):
     """Ten training scenes with images and detections. Tests must not change them."""
     root = tmp_path_factory.mktemp("demo")
-    write_demo(root, images=10)
+    write_scenes(root, images=10)
     return root
