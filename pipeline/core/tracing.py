@@ -14,14 +14,16 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pipeline.core import modes
+from pipeline.core import modes, rng
 from pipeline.core.cpu_dropout import use_cheap_masks
 from pipeline.core.raw import raw_bytes
 from pipeline.core.recurrent_ops import OpaqueRecurrence
+from pipeline.core.redraws import KeptDraws
 
 FlatFn = Callable[..., Sequence[Tensor]]
 Backend = Callable[[torch.fx.GraphModule, list[Tensor]], FlatFn]
 
+_TRACING_SEED = rng.derive_seed("tracing")  # None that a model would set itself.
 _SHARED_LIMIT = 64
 _shared: OrderedDict[str, FlatFn] = OrderedDict()
 
@@ -34,21 +36,7 @@ class _RefuseHiddenState(TorchDispatchMode):
         # These keep a workspace for their backward pass only when autograd is recording.
         if func.overloadpacket in (torch.ops.aten.mkldnn_rnn_layer, torch.ops.aten._cudnn_rnn):
             raise modes.UntraceableError("packed or checkpointed recurrent layers cannot be traced")
-        # Recomputation redraws from a saved generator state.
-        if torch._C._current_graph_task_id() != -1 and _draws(func, args, kwargs):
-            raise modes.UntraceableError("activation checkpointing recomputes a part that has dropout")
         return func(*args, **kwargs)
-
-
-def _draws(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in func.tags or "backward" in func.__name__:
-        return False
-    given = {
-        **dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)),
-        **kwargs,
-    }
-    takes_dropout = any(argument.name == "dropout_p" for argument in func._schema.arguments)
-    return bool(given.get("dropout_p")) or not takes_dropout
 
 
 def trace(fn: FlatFn, inputs: Sequence[Tensor]) -> torch.fx.GraphModule:
@@ -56,11 +44,11 @@ def trace(fn: FlatFn, inputs: Sequence[Tensor]) -> torch.fx.GraphModule:
     before = _host_random_state()
 
     def run(*tensors: Tensor) -> list[Tensor]:
-        with _RefuseHiddenState(), OpaqueRecurrence():
+        with _RefuseHiddenState(), KeptDraws(), OpaqueRecurrence():
             return list(fn(*tensors))
 
     # The Python dispatcher swaps BatchNorm's operators for ones that declare the statistics they change.
-    with modes.tracing(), enable_python_dispatcher():
+    with modes.tracing(), enable_python_dispatcher(), rng.seeded(_TRACING_SEED, torch.device("cpu")):
         # Detaching keeps a tensor that is passed twice from being recorded as one input.
         graph = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(*(t.detach() for t in inputs))
     if _host_random_state() != before:

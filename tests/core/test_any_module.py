@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import pipeline
@@ -174,19 +175,46 @@ def test_matches_a_plain_loop_and_leaves_the_module_alone(name, traced):
     assert_close(state.buffers, dict(reference.named_buffers()), atol=1e-5)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointed_dropout_is_never_redrawn(reentrant):
-    def final_params(apply, step):
-        torch.manual_seed(0)
-        state = pipeline.init_state(pipeline.Task(Wrapped(apply, dropout=0.5), classify), optim.sgd(0.1))
-        return run_steps(state, [make_batch()] * 2, step)[0].params
+NOISES = {
+    "dropout": lambda x: F.dropout(x, 0.5),
+    "scaled in place": lambda x: x * torch.empty_like(x).bernoulli_(0.5).div_(0.5),
+    "normal": lambda x: x * torch.randn_like(x),
+    "attention": lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3, dropout_p=0.5)[0, 0],
+}
 
-    with pytest.warns(UserWarning, match="recomputes a part that has dropout"):
-        recomputed = final_params(
-            lambda body, x: checkpoint(body, x, use_reentrant=reentrant),
-            pipeline.jit(pipeline.train_step, backend="fx"),
-        )
-    assert_close(recomputed, final_params(lambda body, x: body(x), pipeline.train_step))
+
+@pytest.mark.parametrize(
+    ("noise", "reentrant", "backend"),
+    [
+        *((noise, reentrant, "fx") for noise in NOISES for reentrant in (False, True)),
+        pytest.param("dropout", False, "inductor", marks=pytest.mark.slow),
+    ],
+)
+def test_a_recomputed_part_draws_what_it_drew_before(noise, reentrant, backend):
+    def final_params(call):
+        def twice(body, x):
+            x = call(lambda x: NOISES[noise](x).tanh(), x)
+            return call(lambda x: body(NOISES[noise](x)), x)
+
+        torch.manual_seed(0)
+        state = pipeline.init_state(pipeline.Task(Wrapped(twice, dropout=0.5), classify), optim.sgd(0.1))
+        step = pipeline.jit(pipeline.train_step, backend=backend)
+        state, _ = run_steps(state, [make_batch()] * 2, step)
+        assert (step.fallback, step.num_graphs) == (None, 1)
+        return state.params
+
+    recomputed = final_params(lambda fn, x: checkpoint(fn, x, use_reentrant=reentrant))
+    assert_close(recomputed, final_params(lambda fn, x: fn(x)))
+
+
+def test_a_model_that_seeds_the_generator_is_not_traced():
+    def reseeding(body, x):
+        torch.manual_seed(3)
+        return body(x + torch.randn(4))
+
+    state = pipeline.init_state(pipeline.Task(Wrapped(reseeding), classify), optim.sgd(0.1))
+    with pytest.warns(UserWarning, match="seeds or rewinds"):
+        pipeline.jit(pipeline.train_step, backend="fx")(state, make_batch())
 
 
 @pytest.mark.parametrize(
