@@ -1,0 +1,82 @@
+"""Audio encoders that give 50 frames a second. A clip's frames do not depend on its batch mates.
+
+`prepare(waves, frames)` does the host's share, and `forward` turns its result into [clips, frames, width].
+Frames past a clip's own are arbitrary.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import soxr
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import WhisperFeatureExtractor
+
+from pipeline.data.padding import pad_to
+from pipeline.tasks.speech.framing import FRAME_SAMPLES, RATE
+
+_EDGE_FRAMES = 3  # What unpadded convolutions lose at a clip's ends.
+
+
+def log_mel(extractor: Any, wave: Tensor) -> Tensor:
+    """Whisper's input, [bins, samples / 160], without its padding to 30 seconds."""
+    features = extractor(wave.numpy(), sampling_rate=RATE, padding=False, return_tensors="pt")
+    return features["input_features"][0]
+
+
+class WhisperFrames(nn.Module):
+    """Whisper's encoder on a clip's own length. Its own forward accepts 30 seconds and nothing else."""
+
+    def __init__(self, encoder: Any) -> None:
+        super().__init__()
+        self.encoder, self.width = encoder, encoder.config.d_model
+        self.extractor = WhisperFeatureExtractor(feature_size=encoder.config.num_mel_bins)
+
+    def prepare(self, waves: Sequence[Tensor], frames: int) -> dict[str, Any]:
+        mels = [log_mel(self.extractor, wave) for wave in waves]
+        return {
+            "mel": torch.stack([pad_to(mel, [len(mel), 2 * frames]) for mel in mels]),
+            "frames": torch.tensor([len(wave) // FRAME_SAMPLES for wave in waves]),
+        }
+
+    def forward(self, inputs: dict[str, Any]) -> Tensor:
+        encoder = self.encoder
+        # With an even number of mel frames, the strided convolution never looks past a clip's end.
+        x = F.gelu(encoder.conv2(F.gelu(encoder.conv1(inputs["mel"])))).mT
+        x = x + encoder.embed_positions.weight[: x.shape[1]]
+        padding = torch.arange(x.shape[1], device=x.device) >= inputs["frames"][:, None]
+        bias = torch.zeros_like(padding, dtype=x.dtype).masked_fill(padding, torch.finfo(torch.half).min / 2)
+        for layer in encoder.layers:
+            x = layer(x, bias[:, None, None, :])
+        return encoder.layer_norm(x)
+
+
+class AnyFrames(nn.Module):
+    """Any Hugging Face audio encoder. It takes one clip at a time: many normalise over time, padding too."""
+
+    def __init__(self, encoder: Any, extractor: Any) -> None:
+        super().__init__()
+        self.encoder, self.extractor = encoder, extractor
+        self.width = getattr(encoder.config, "output_hidden_size", None) or encoder.config.hidden_size
+
+    def prepare(self, waves: Sequence[Tensor], frames: int) -> dict[str, Any]:
+        rate = self.extractor.sampling_rate
+        sounds = [wave.numpy() if rate == RATE else soxr.resample(wave.numpy(), RATE, rate) for wave in waves]
+        return {
+            "clips": [
+                dict(self.extractor(sound, sampling_rate=rate, return_tensors="pt")) for sound in sounds
+            ],
+            "frames": [len(wave) // FRAME_SAMPLES for wave in waves],
+            "padded": frames,
+        }
+
+    def forward(self, inputs: dict[str, Any]) -> Tensor:
+        rows = []
+        for clip, frames in zip(inputs["clips"], inputs["frames"], strict=True):
+            x = self.encoder(**clip).last_hidden_state.mT
+            if abs(x.shape[-1] - frames) > _EDGE_FRAMES:  # Another frame rate.
+                x = F.interpolate(x, frames, mode="linear")
+            x = x[0, :, :frames].T
+            rows.append(F.pad(x, (0, 0, 0, inputs["padded"] - len(x))))
+        return torch.stack(rows)

@@ -1,0 +1,234 @@
+"""From the config and the request to utterances and their prompts."""
+
+import hashlib
+import json
+import logging
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pipeline.core.errors import InputError, did_you_mean, listed
+from pipeline.core.task import Request
+from pipeline.data.audio import AUDIO_SUFFIXES
+from pipeline.data.files import find_path, list_files
+from pipeline.data.records import Tally
+from pipeline.data.roots import data_root
+from pipeline.data.splits import carve_validation, in_order, is_split, split_files, split_of
+from pipeline.tasks.speech import demo
+from pipeline.tasks.speech.annotations import AnnotationReader, Utterance
+from pipeline.tasks.speech.framing import RATE
+from pipeline.tasks.speech.prompts import SLOT, Prompter, PromptTable, free_prompt, read_prompts
+
+log = logging.getLogger(__name__)
+
+Splits = dict[str, list[Utterance]]
+FREE_TASK = "prompt"
+
+
+@dataclass(frozen=True)
+class Data:
+    splits: Splits
+    train_prompter: Prompter
+    test_prompter: Prompter
+    """It has one prompt for each task."""
+    tally: Tally
+
+    def prompter(self, split: str) -> Prompter:
+        return self.train_prompter if split == "train" else self.test_prompter
+
+    def notes(self) -> list[str]:
+        lines = []
+        for name, utterances in self.splits.items():
+            tasks = Counter(utterance.task for utterance in utterances).most_common()
+            minutes = sum(utterance.samples for utterance in utterances) / RATE / 60
+            shares = listed(f"{task} {count:,}" for task, count in tasks)
+            lines.append(f"{name}: {len(utterances):,} records, {minutes:,.1f} minutes ({shares})")
+        return lines + self.tally.lines()
+
+    def digest(self) -> str:
+        """Identifies the annotations and prompts by content, wherever they lie and however they are saved."""
+        tables = [self.train_prompter.table, self.test_prompter.table]
+        hashed = hashlib.sha256(json.dumps(tables, sort_keys=True).encode())
+        for name, utterances in self.splits.items():
+            for one in utterances:
+                stems = [Path(file).stem for file in one.names]
+                hashed.update(
+                    json.dumps([name, stems, one.samples, one.task, one.question, one.text]).encode()
+                )
+        return hashed.hexdigest()[:32]
+
+
+def load_data(config: Any, request: Request) -> Data:
+    tally, template = Tally(), config.data.template
+    if request.assets and request.mode == "export":
+        return Data({}, Prompter(template, {}), Prompter(template, {}), tally)
+    count = config.data.demo_clips
+    write_demo = partial(demo.write_splits, clips=count) if count else None
+    source = data_root(config, request, f"speech-v{demo.VERSION}-{count}", write_demo)
+    if source.is_file() and request.data is None:
+        raise InputError(
+            f"config.data.root={source} should be a folder. Give its folder, and name the file in "
+            "config.data.train."
+        )
+    root = source.parent if source.is_file() else source
+    train_table, test_table = _prompt_tables(root, config.data, request, tally)
+    splits = _requested_splits(source, AnnotationReader(root, tally), config.data, request, tally)
+    if request.mode == "predict":
+        splits["predict"], test_table = _as_asked(splits["predict"], test_table, config.predict)
+
+    data = Data(splits, Prompter(template, train_table), Prompter(template, test_table), tally)
+    for name, utterances in splits.items():
+        prompter, key = data.prompter(name), f"data.{'train' if name == 'train' else 'test'}_prompts"
+        for utterance in utterances:
+            prompter.check(utterance, key, tally)
+            if utterance.samples > round(config.data.max_seconds * RATE):
+                tally.add(
+                    f"Clips of {name} cut to config.data.max_seconds={config.data.max_seconds:g}",
+                    f"{utterance.id} of {utterance.samples / RATE:.2f} s",
+                )
+    return data
+
+
+def _prompt_tables(root: Path, data: Any, request: Request, tally: Tally) -> tuple[PromptTable, PromptTable]:
+    """(for training, for all else). A run keeps its prompts, unless `data.test_prompts` has been changed."""
+    if request.assets:
+        stored = request.assets["prompts"]
+        if data.test_prompts == stored["test_file"]:
+            return stored["train"], stored["test"]
+        train = stored["train"]
+    else:
+        train = _read_table(root, "train", data.train_prompts, tally)
+    test = _read_table(root, "test", data.test_prompts, tally)
+    if not train and not test:
+        if data.train_prompts != "none":
+            log.warning(
+                "There is no prompt file in %s, so the model gets the audio alone and cannot tell tasks "
+                "apart. Name one in config.data.train_prompts, or set that to none.",
+                root,
+            )
+        return {}, {}
+    if not train and request.mode in ("train", "check"):
+        log.warning("There are no training prompts (config.data.train_prompts): the test prompts are used.")
+    if lacking := [task for task in train if task not in test]:
+        log.warning(
+            "There is no test prompt (config.data.test_prompts) for %s: the first training prompt is used.",
+            listed(lacking),
+        )
+    for task, prompts in test.items():
+        tally.add("Test prompts after a task's first, which are not used", task, len(prompts) - 1)
+    return train or test, {task: prompts[:1] for task, prompts in {**train, **test}.items()}
+
+
+def _read_table(root: Path, split: str, name: str, tally: Tally) -> PromptTable:
+    key = f"config.data.{split}_prompts"
+    if name == "none":
+        return {}
+    if name:
+        path = find_path(root, name) or Path(name).expanduser()
+        if not path.is_file():
+            hint = did_you_mean(name, [file.name for file in list_files(root, {".json"})])
+            raise InputError(f"{key}={name!r}: there is no such file under {root} or {Path.cwd()}.{hint}")
+        return read_prompts(path, tally)
+    found = [
+        path for path in list_files(root, {".json"}) if _is_prompts(path) and split_of(path.stem) == split
+    ]
+    if len(found) > 1:
+        raise InputError(f"{listed(found)} all look like {split} prompts. Name one in {key}.")
+    return read_prompts(found[0], tally) if found else {}
+
+
+def _is_prompts(path: Path) -> bool:
+    return "prompt" in path.stem.lower()
+
+
+def _annotation_files(root: Path) -> list[Path]:
+    return [path for path in list_files(root, {".json"}) if not _is_prompts(path)]
+
+
+def _requested_splits(
+    source: Path, reader: AnnotationReader, data: Any, request: Request, tally: Tally
+) -> Splits:
+    if request.mode == "predict":
+        return {"predict": _unlabelled(source, reader)}
+    if source.is_file():
+        return {request.split or "all": reader.annotations(source, labelled=True)}
+    keys = _split_keys(source, data, request)
+    if request.split == "all":
+        named = split_files(source, keys, []).values()
+        if not (paths := list(dict.fromkeys([*_annotation_files(source), *named]))):
+            raise InputError(f"{source} has no annotation file (*.json). --mode=predict needs none.")
+        return {"all": [one for path in paths for one in reader.annotations(path, labelled=True)]}
+
+    files = split_files(source, keys, _annotation_files(source))
+    carves = "train" in files and not keys.val.strip() and not any(is_split(name, "val") for name in files)
+    if request.mode == "eval":
+        kinds = {request.split} if request.split else {"val", "test"}
+        kinds |= {"train"} if not request.assets or (carves and "val" in kinds) else set()
+        files = {name: path for name, path in files.items() if name.split("/")[0] in kinds}
+    elif "train" not in files:
+        raise InputError(f"{source} has no training annotations. Name their file in config.data.train.")
+    splits = {name: reader.annotations(path, labelled=True) for name, path in files.items()}
+    if carves and "train" in splits:
+        splits["train"], splits["val"] = carve_validation(
+            splits["train"], data.val_fraction, lambda one: one.id
+        )
+        tally.add(
+            "Records carved from train for validation (config.data.val_fraction)", count=len(splits["val"])
+        )
+    trained = {file for one in splits.get("train", ()) for file in one.files}
+    for name in sorted(splits.keys() - {"train"}):
+        heard = sum(not trained.isdisjoint(one.files) for one in splits[name])
+        tally.add(f"Records of {name} with sound that is also trained on", count=heard)
+    return in_order(splits)
+
+
+def _split_keys(root: Path, data: Any, request: Request) -> Any:
+    """The keys that name split files, less those that describe another folder than `--data`."""
+    keys = ConfigDict({split: data[split] for split in ("train", "val", "test")})
+    for split in list(keys) if request.data else ():
+        if not all(find_path(root, name) for name in keys[split].split(",")):
+            keys[split] = ""
+    return keys
+
+
+def _unlabelled(source: Path, reader: AnnotationReader) -> list[Utterance]:
+    if source.is_file():
+        is_json = source.suffix.lower() == ".json"
+        return reader.annotations(source, labelled=False) if is_json else [reader.sound(source)]
+    if not (paths := list_files(source, AUDIO_SUFFIXES, recursive=True)):
+        raise InputError(
+            f"--data={source} has no sound files ({listed(sorted(AUDIO_SUFFIXES))}). "
+            "Give a sound file, a folder of them, or an annotation file."
+        )
+    return [reader.sound(path) for path in paths]
+
+
+def _as_asked(
+    utterances: list[Utterance], table: PromptTable, predict: Any
+) -> tuple[list[Utterance], PromptTable]:
+    """The utterances and prompts after `predict.task` or `predict.prompt`."""
+    task = predict.task
+    if predict.prompt:
+        if not table:
+            log.warning("This run was trained without prompts, so it may not follow config.predict.prompt.")
+        task, table = FREE_TASK, {FREE_TASK: [free_prompt(predict.prompt)]}
+    elif task and task not in table:
+        known = f"It has prompts for {listed(table)}." if table else "It was trained without prompts."
+        raise InputError(
+            f"config.predict.task={task!r} is not a task of this run.{did_you_mean(task, table)} {known} "
+            "For another instruction, use config.predict.prompt."
+        )
+    elif table and not task and utterances[0].where == "--data" and utterances[0].task not in table:
+        raise InputError(
+            f"Choose among {listed(table)} with config.predict.task, or set config.predict.prompt."
+        )
+    if task and SLOT in table[task][0] and not any(one.question for one in utterances):
+        raise InputError(
+            f"The prompt {table[task][0]!r} needs a question, and --data has no Q. "
+            "Ask it with --config.predict.prompt='QUESTION'."
+        )
+    return [replace(one, task=task) for one in utterances] if task else utterances, table

@@ -1,0 +1,161 @@
+"""Puts the speech task together."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.core import patterns
+from pipeline.core.errors import InputError
+from pipeline.core.task import Request, Task
+from pipeline.data.cache import cache_folder
+from pipeline.data.padding import pad_alike
+from pipeline.tasks.speech import batches, drawing, inference, loss, metrics, parts
+from pipeline.tasks.speech.examples import SpeechDataset, Speller
+from pipeline.tasks.speech.features import FeatureStore
+from pipeline.tasks.speech.framing import Framing
+from pipeline.tasks.speech.loading import Data, load_data
+from pipeline.tasks.speech.model import Salmonn
+from pipeline.tasks.speech.settings import check_config
+
+
+def build_task(config: Any, request: Request | None = None) -> Task:
+    request = request or Request()
+    check_config(config)
+    settings, stored, trains = config.model, request.assets, request.mode in ("train", "check")
+    data, framing = load_data(config, request), Framing.of(config)
+    tokenizer = parts.load_tokenizer(settings.llm, stored["tokens"] if stored else _texts(data))
+    speller = Speller(tokenizer, config.data.max_answer_tokens)
+    model, base_models = _build_model(settings, framing, tokenizer, weights=request.mode != "check")
+    if stored:
+        parts.require_same(stored["base_models"], base_models)
+
+    splits = {
+        name: SpeechDataset(utterances, data.prompter(name), speller, framing, training=name == "train")
+        for name, utterances in data.splits.items()
+        if name != "train" or trains
+    }
+    sizes = {name: _measure(name, split, model, config, data) for name, split in splits.items()}
+    buckets = None
+    if trains and config.compile != "off":
+        buckets = batches.plan_buckets(sizes["train"], config.data.batch_size, config.data.buckets)
+    frozen_encoders = [name for name in model.encoders if settings[f"freeze_{name}"]]
+    features = FeatureStore(cache_folder(config.data.cache_dir), config.data.cache_gb, frozen_encoders)
+    freeze = _frozen_parts(model, settings, frozen_encoders)
+    generation = inference.generation_config(config.predict, speller.end)
+    usual = stored["usual_answers"] if stored else inference.usual_answers(data.splits.get("train", []))
+    answers = {(task, question): text for task, question, text in usual}
+    is_random = settings.llm == parts.RANDOM
+    return Task(
+        model=model,
+        loss_fn=loss.loss_fn,
+        count_fn=loss.count_fn,
+        eval_fn=partial(inference.eval_fn, labelled=request.mode != "predict", generation=generation),
+        quick_eval_fn=None
+        if config.monitor.decode
+        else partial(inference.eval_fn, labelled=True, generation=None),
+        empty_fn=loss.empty_fn,
+        freeze=freeze,
+        splits=splits,
+        collate_fn=batches.collate,
+        bucket_fn=partial(batches.collate, buckets=buckets) if buckets else None,
+        sizes=batches.lengths_of(sizes["train"]).tolist() if trains else None,
+        prepare_fn=features.prepare,
+        encode_fn=features.encode,
+        align_fn=pad_alike if buckets else None,
+        score_fn=partial(metrics.score_fn, speller=speller),
+        summarize_fn=metrics.summarize_fn,
+        baselines={
+            "usual answer": partial(inference.usual_answer_baseline, answers=answers, speller=speller)
+        },
+        headline=["loss", "token_accuracy", "wer", "exact"],
+        predict_fn=partial(inference.predict_fn, speller=speller, max_samples=framing.max_samples),
+        draw_fn=drawing.draw_fn,
+        show_fn=drawing.show_fn,
+        assets={
+            "base_models": base_models,
+            "prompts": {
+                "train": data.train_prompter.table,
+                "test": data.test_prompter.table,
+                "test_file": config.data.test_prompts,
+            },
+            "usual_answers": usual,
+            "tokens": tokenizer.convert_ids_to_tokens(range(len(tokenizer))) if is_random else [],
+        },
+        data_id=data.digest(),
+        notes=data.notes() + ([_memory_note(model, freeze)] if request.mode == "check" else []),
+        pretrained=_pretrained(model, settings),
+        label_axes={
+            f"llm.{name}.weight": {0: "tokens"} for name in ("model.embed_tokens", "lm_head") if is_random
+        },
+    )
+
+
+def _build_model(
+    settings: Any, framing: Framing, tokenizer: Any, weights: bool
+) -> tuple[Salmonn, dict[str, Any]]:
+    """The model, and the identity of each base model."""
+    encoders = {
+        part: parts.load_encoder(settings[part], part, weights=weights)
+        for part in parts.ENCODERS
+        if settings[part]
+    }
+    llm = parts.load_llm(settings.llm, settings.llm_dtype, tokenizer, weights=weights)
+    identities = {
+        part: parts.identify(settings[part], module) for part, module in {**encoders, "llm": llm}.items()
+    }
+    return Salmonn(settings, framing, encoders, llm), identities
+
+
+def _texts(data: Data) -> Iterator[str]:
+    """All that the language model reads or says in training."""
+    for utterance in data.splits.get("train", ()):
+        yield utterance.text or ""
+        for prompt in data.train_prompter.choices(utterance):
+            yield from (prompt.before, prompt.after)
+
+
+def _measure(name: str, split: SpeechDataset, model: Salmonn, config: Any, data: Data) -> np.ndarray:
+    """The split's sizes. Counts cut answers, and refuses a row that the language model has no room for."""
+    sizes, cut = split.measure()
+    for utterance in cut:
+        limit = f"config.data.max_answer_tokens={config.data.max_answer_tokens}"
+        data.tally.add(f"Answers of {name} cut to {limit}", utterance.id)
+    needed = sizes[:, 2] + np.maximum(sizes[:, 1], 0 if name == "train" else config.predict.max_new_tokens)
+    room = getattr(model.llm.config, "max_position_embeddings", None)
+    if room and needed.max() > room:
+        raise InputError(
+            f"{split.utterances[needed.argmax()].where}: the prompt, audio and answer may take "
+            f"{needed.max():,} tokens, and {config.model.llm} has room for {room:,}. Shorten the prompt, or "
+            "lower config.data.max_seconds, config.data.max_answer_tokens or config.predict.max_new_tokens."
+        )
+    return sizes
+
+
+def _frozen_parts(model: Salmonn, settings: Any, frozen_encoders: list[str]) -> list[str]:
+    """The language model is frozen through `requires_grad`, since its LoRA weights train."""
+    frozen = [f"encoders.{name}" for name in frozen_encoders]
+    frozen += ["norms", "qformer"] if settings.freeze_qformer else []
+    return frozen + (["projection"] if settings.freeze_projection else [])
+
+
+def _pretrained(model: Salmonn, settings: Any) -> list[str]:
+    """Patterns of the weights that were loaded by name. LoRA's were not, and fit none."""
+    named = [f"encoders.{name}" for name in model.encoders if settings[name] != parts.RANDOM]
+    own = [name for name, _ in model.llm.named_parameters() if "lora_" not in name]
+    endings = {".".join(name.split(".")[-2:]) for name in own if settings.llm != parts.RANDOM}
+    return named + [f"llm.*{ending}" for ending in sorted(endings)]
+
+
+def _memory_note(model: Salmonn, freeze: list[str]) -> str:
+    trained, frozen = [], []
+    for name, weight in model.named_parameters():
+        (trained if weight.requires_grad and not patterns.matches(name, freeze) else frozen).append(weight)
+    counts = [sum(map(torch.numel, weights)) for weights in (trained, frozen)]
+    needed = sum(weight.nbytes for weight in frozen) + 4 * sum(weight.nbytes for weight in trained)
+    return (
+        f"{counts[0]:,} parameters train and {counts[1]:,} are frozen. With gradients and Adam's moments "
+        f"they take {needed / 1e9:.2f} GB in each process, before activations."
+    )
