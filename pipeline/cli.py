@@ -77,7 +77,7 @@ def define_flags() -> flags.FlagValues:
 
 
 def parse(arguments: Sequence[str]) -> Command:
-    overrides, rest = _take_overrides(arguments)
+    overrides, rest = take_overrides(arguments)
     values = define_flags()
     try:
         stray = values(["purestep", *rest])[1:]
@@ -119,7 +119,7 @@ def parse(arguments: Sequence[str]) -> Command:
     )
 
 
-def _take_overrides(arguments: Sequence[str]) -> tuple[list[tuple[str, str | None]], list[str]]:
+def take_overrides(arguments: Sequence[str]) -> tuple[list[tuple[str, str | None]], list[str]]:
     """Splits off --config.KEY flags. Unlike ml_collections' own, they also apply to a stored config."""
     overrides: list[tuple[str, str | None]] = []
     rest, remaining = [], list(arguments)

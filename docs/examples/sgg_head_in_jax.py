@@ -9,6 +9,7 @@ For a run with images, `predicate_logits` also needs the two results of `model.a
 import itertools
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ import orbax.checkpoint as ocp
 from jax import Array
 
 Params = dict[str, Any]
+Attend = Callable[[Array, Array, Array], Array]
+"""Queries, keys and values [objects, heads, width] -> their mixture."""
 
 
 def read_run(workdir: Path) -> tuple[Params, dict[str, Any]]:
@@ -48,10 +51,10 @@ def layer_norm(layer: Params, x: Array) -> Array:
     return jax.nn.standardize(x, epsilon=1e-5) * layer["weight"] + layer["bias"]
 
 
-def encoder(layers: Params, x: Array, settings: dict[str, Any]) -> Array:
+def encoder(layers: Params, x: Array, settings: dict[str, Any], attend: Attend) -> Array:
     def attention(layer: Params, x: Array) -> Array:
         q, k, v = linear(layer["query_key_value"], x).reshape(len(x), 3, settings["heads"], -1).swapaxes(0, 1)
-        return linear(layer["output"], jax.nn.dot_product_attention(q, k, v).reshape(x.shape))
+        return linear(layer["output"], attend(q, k, v).reshape(x.shape))
 
     def feed_forward(layer: Params, x: Array) -> Array:
         return linear(layer["2"], jax.nn.relu(linear(layer["0"], x)))
@@ -98,23 +101,30 @@ def predicate_logits(
     pairs: Array,
     size: Array,
     appearance: tuple[Array, Array] | None = None,
+    attend: Attend = jax.nn.dot_product_attention,
 ) -> Array:
-    """[pairs, predicates] for one image: boxes [n, 4], labels [n], pairs [pairs, 2], (width, height)."""
+    """[pairs, predicates] for one image: boxes [n, 4], labels [n], pairs [pairs, 2], (width, height).
+
+    For several images laid end to end, give a size for each box, and an `attend` that keeps them apart.
+    """
     looks, union_looks = appearance or (jnp.zeros((len(boxes), 0)), 0)
     start, stop, head = boxes[:, :2], boxes[:, 2:] + 1, params["head"]
     position = mlp(params["position"], box_features(start / size, stop / size))
     nodes = linear(
         params["node_input"], jnp.hstack([looks, position, params["label_embedding"]["weight"][labels]])
     )
-    layout = linear(params["pair_geometry"], pair_features(start[pairs], stop[pairs], size.max()))
+    long_side = jnp.broadcast_to(size, start.shape).max(1)[pairs[:, 0], None, None]
+    layout = linear(params["pair_geometry"], pair_features(start[pairs], stop[pairs], long_side))
     unions = jax.nn.relu(layout + pair_linear(params["pair_objects"], nodes, nodes, pairs))
     unions = mlp(params["pair_mlp"], unions) + union_looks
 
-    context = encoder(head["object_context"], nodes, settings)
+    context = encoder(head["object_context"], nodes, settings, attend)
     edges = linear(
         head["edge_input"], jnp.hstack([looks, context, head["label_embedding"]["weight"][labels]])
     )
-    subjects, objects = jnp.split(linear(head["roles"], encoder(head["edge_context"], edges, settings)), 2, 1)
+    subjects, objects = jnp.split(
+        linear(head["roles"], encoder(head["edge_context"], edges, settings, attend)), 2, 1
+    )
     logits = linear(head["classifier"], pair_linear(head["gate"], subjects, objects, pairs) * unions)
     logits += pair_linear(head["context_classifier"], subjects, objects, pairs)
     if "frequency_bias" in params:

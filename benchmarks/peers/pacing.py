@@ -1,0 +1,150 @@
+"""Interleaves the rounds of routes that each own their loop and their process.
+
+A route calls `Pacer.tick` before every batch. At a round's end the tick reports, and waits for the next turn.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Round:
+    seconds: float
+    cpu_seconds: float
+    first_step_seconds: float
+    """Of the route's very first step, with whatever it compiles."""
+    compiled: bool
+    """Whether Inductor met a new graph in this round, which then says nothing about speed."""
+    peak_mb: float
+    loss: float
+    """The mean; NaN if the route reports none."""
+
+
+class Finished(BaseException):
+    """Ends a route from inside its loop."""
+
+
+class Pacer:
+    def __init__(self, connection: Connection, batches: int) -> None:
+        self._connection, self._batches = connection, batches
+        self._ticks, self._graphs, self._first_step = 0, 0, 0.0
+        self._losses: list[Any] = []
+        self._started = self._cpu_started = 0.0
+        self.wait_for_device: Callable[[], object] = _wait_for_cuda
+
+    def ready(self) -> None:
+        """Waits for the turn, and starts the clock."""
+        if not self._connection.recv():
+            raise Finished
+        _reset_peak()
+        self._losses.clear()
+        self._graphs = _graphs()
+        self._started, self._cpu_started = time.perf_counter(), time.process_time()
+
+    def tick(self) -> None:
+        if self._ticks < 2:
+            self.wait_for_device()
+            self._first_step = time.perf_counter() - self._first_step
+        if self._ticks and self._ticks % self._batches == 0:
+            self.wait_for_device()
+            seconds, cpu_seconds = (
+                time.perf_counter() - self._started,
+                time.process_time() - self._cpu_started,
+            )
+            loss = sum(map(float, self._losses)) / len(self._losses) if self._losses else float("nan")
+            self._connection.send(
+                Round(seconds, cpu_seconds, self._first_step, _graphs() > self._graphs, _peak_mb(), loss)
+            )
+            self.ready()
+        self._ticks += 1
+
+    def record(self, loss: Any) -> None:
+        self._losses.append(loss)
+
+
+class Runner:
+    """`route(pacer)` in a new process. Make it, and it builds its model; each `round` gives it a turn."""
+
+    def __init__(
+        self, route: Callable[[Pacer], None], batches: int, environment: Mapping[str, str], log: Path
+    ) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(route, theirs, batches, dict(environment), log))
+        self._process.start()
+        theirs.close()
+
+    def round(self) -> Round:
+        """Raises RuntimeError with the route's traceback if it failed."""
+        try:
+            self._connection.send(True)
+            result = self._connection.recv()
+        except (EOFError, OSError):
+            result = "Its process ended."
+        if isinstance(result, str):
+            raise RuntimeError(result)
+        return result
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self._connection.send(False)
+        self._process.join(60)
+        self._process.kill()
+
+
+def _serve(
+    route: Callable[[Pacer], None],
+    connection: Connection,
+    batches: int,
+    environment: dict[str, str],
+    log: Path,
+) -> None:
+    os.environ.update(environment)
+    tempfile.tempdir = None
+    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    try:
+        route(Pacer(connection, batches))
+    except Finished:
+        pass
+    except Exception:
+        connection.send(traceback.format_exc())
+        connection.recv()
+
+
+def _graphs() -> int:
+    utilities = sys.modules.get("torch._dynamo.utils")
+    counts = utilities.counters["inductor"] if utilities else {}
+    return sum(counts.get(f"fxgraph_cache_{outcome}", 0) for outcome in ("hit", "miss", "bypass"))
+
+
+def _wait_for_cuda() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+
+
+def _peak_mb() -> float:
+    """On a GPU, what torch has reserved; otherwise the process's resident memory."""
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_reserved() / 1e6
+    [line] = [line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM")]
+    return int(line.split()[1]) * 1024 / 1e6
