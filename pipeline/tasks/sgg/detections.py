@@ -10,11 +10,12 @@ import numpy as np
 
 from pipeline.core.errors import InputError, did_you_mean, listed
 from pipeline.data import records
+from pipeline.data.boxes import clip
+from pipeline.data.coco import id_field, read_bbox
 from pipeline.data.files import existing_path, find_path, folded, portable
 from pipeline.data.records import Tally, located
 from pipeline.data.splits import split_of
 from pipeline.data.text import read_json
-from pipeline.tasks.sgg.boxes import clip, from_xywh
 from pipeline.tasks.sgg.scenes import NameMatcher, Scene, make_detections
 
 Found = tuple[Sequence[float], str, float]
@@ -122,13 +123,9 @@ def _records(document: Any) -> Iterator[Any]:
         ("categories", "category_id", "name", "category_name"),
     ):
         entries = records.sequence(document.get(table, []), table)
-        tables[id_key, key] = {_id(entry, "id"): records.field(entry, name) for entry in entries}
+        tables[id_key, key] = {id_field(entry, "id"): records.field(entry, name) for entry in entries}
     for record in records.sequence(records.field(document, "annotations"), "annotations"):
-        yield {key: names.get(_id(record, id_key)) for (id_key, key), names in tables.items()} | record
-
-
-def _id(record: Any, key: str) -> int | str:
-    return records.identifier(records.field(record, key), key)
+        yield {key: names.get(id_field(record, id_key)) for (id_key, key), names in tables.items()} | record
 
 
 def _image_of(record: dict[str, Any]) -> object:
@@ -136,13 +133,13 @@ def _image_of(record: dict[str, Any]) -> object:
 
 
 def _read_detection(record: dict[str, Any], scene: Scene) -> Found:
-    box = from_xywh(*records.numbers(records.field(record, "bbox"), "bbox", 4))
+    box = read_bbox(record)
     score = records.number(records.field(record, "score"), "score")
     if not 0 <= score <= 1:
         raise InputError(f"score is {score}; it should be a probability, from 0 to 1.")
     if record.get("category_name"):
         return box, records.text(record["category_name"], "category_name"), score
-    class_id = _id(record, "category_id")
+    class_id = id_field(record, "category_id")
     return box, scene.source.class_names.get(class_id, f"id {class_id}"), score
 
 
@@ -158,7 +155,7 @@ class _SceneFinder:
     def find(self, record: dict[str, Any], split: str | None) -> Scene | None:
         """The record's scene. `split` is the one in the results file's name."""
         name = records.text(record["file_name"], "file_name") if record.get("file_name") else None
-        image_id = None if name else _id(record, "image_id")
+        image_id = None if name else id_field(record, "image_id")
         key = name, image_id, split
         if key not in self._known:
             matches = self._named(name) if name else self._by_id.get(image_id, [])  # type: ignore[arg-type]

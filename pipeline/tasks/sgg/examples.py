@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch.utils.data import Dataset
 
-from pipeline.tasks.sgg.boxes import candidate_pairs, inclusive_iou
+from pipeline.data.boxes import candidate_pairs, inclusive_iou
 from pipeline.tasks.sgg.features import FeatureStore, ImageInput
 from pipeline.tasks.sgg.scenes import Detections, Scene
 

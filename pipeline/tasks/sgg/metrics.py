@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.task import Scores, Table
-from pipeline.tasks.sgg.boxes import inclusive_iou
+from pipeline.data.boxes import inclusive_iou
 from pipeline.tasks.sgg.inference import Prediction, Ranking, rank
 from pipeline.tasks.sgg.scenes import Scene
 

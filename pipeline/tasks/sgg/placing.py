@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from pipeline.core.errors import InputError, listed
+from pipeline.data.boxes import clip
 from pipeline.data.files import FileIndex, existing_path, find_path, list_files
 from pipeline.data.images import IMAGE_SUFFIXES, image_size
 from pipeline.data.records import Tally
-from pipeline.tasks.sgg.boxes import clip
 from pipeline.tasks.sgg.scenes import Scene
 
 _SAME_SHAPE = 0.02  # Aspect ratios this close are one picture, resized.

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from pipeline.core.errors import InputError
 from pipeline.data import records
+from pipeline.data.boxes import candidate_pairs
 from pipeline.data.text import read_json
-from pipeline.tasks.sgg.boxes import candidate_pairs
 from pipeline.tasks.sgg.scenes import Scene, Vocabulary
 
 MAX_TABLE_ENTRIES = 2**28

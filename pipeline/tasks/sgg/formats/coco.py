@@ -6,11 +6,11 @@ from typing import Any
 
 from pipeline.core.errors import InputError
 from pipeline.data import records
+from pipeline.data.coco import entries, id_field, image_of, read_bbox, read_images
 from pipeline.data.files import children, find_path
 from pipeline.data.records import Tally, located
 from pipeline.data.text import read_json
-from pipeline.tasks.sgg.boxes import from_xywh
-from pipeline.tasks.sgg.formats.common import Format, Labels, json_files_with, make_source, read_size
+from pipeline.tasks.sgg.formats.common import Format, Labels, json_files_with, make_source
 from pipeline.tasks.sgg.scenes import Annotations, make_scene
 
 FILE_NAME = "_annotations.coco.json"
@@ -42,7 +42,7 @@ def read(path: Path, tally: Tally) -> Annotations:
         predicates = (
             _read_labels(document, "rel_categories", "predicate") if has_relations else Labels("", ())
         )
-        images = _read_images(document)
+        images = read_images(document, lambda _, name, size: _Image(name, size))
         _read_boxes(document, images, classes)
         if has_relations:
             _read_relations(document, images, predicates)
@@ -54,63 +54,35 @@ def read(path: Path, tally: Tally) -> Annotations:
     return Annotations(source, scenes)
 
 
-def _entries(document: Any, key: str) -> list[Any]:
-    return records.sequence(records.field(document, key), key)
-
-
-def _id(record: Any, key: str) -> int | str:
-    return records.identifier(records.field(record, key), key)
-
-
 def _read_labels(document: Any, key: str, kind: str) -> Labels:
     named_ids = []
-    for position, record in enumerate(_entries(document, key)):
+    for position, record in enumerate(entries(document, key)):
         with located(f"{key}[{position}]"):
             named_ids.append((records.field(record, "id"), records.field(record, "name")))
     return Labels(kind, named_ids)
 
 
-def _read_images(document: Any) -> dict[int | str, _Image]:
-    images = {}
-    for position, record in enumerate(_entries(document, "images")):
-        with located(f"images[{position}]"):
-            image_id = _id(record, "id")
-            if image_id in images:
-                raise InputError(f"the image id {image_id!r} is used twice.")
-            images[image_id] = _Image(
-                records.text(records.field(record, "file_name"), "file_name"), read_size(record)
-            )
-    return images
-
-
-def _image_of(record: Any, images: dict[int | str, _Image]) -> _Image:
-    image_id = _id(record, "image_id")
-    if image_id not in images:
-        raise InputError(f"image_id {image_id!r} is not among the images.")
-    return images[image_id]
-
-
 def _read_boxes(document: Any, images: dict[int | str, _Image], classes: Labels) -> None:
-    for position, record in enumerate(_entries(document, "annotations")):
+    for position, record in enumerate(entries(document, "annotations")):
         with located(f"annotations[{position}]"):
-            image, annotation_id = _image_of(record, images), _id(record, "id")
+            image, annotation_id = image_of(record, images), id_field(record, "id")
             if annotation_id in image.positions:
                 raise InputError(f"the annotation id {annotation_id!r} is used twice in {image.name}.")
             image.positions[annotation_id] = len(image.boxes)
-            image.boxes.append(from_xywh(*records.numbers(records.field(record, "bbox"), "bbox", 4)))
+            image.boxes.append(read_bbox(record))
             image.labels.append(classes(records.field(record, "category_id")))
 
 
 def _read_relations(document: Any, images: dict[int | str, _Image], predicates: Labels) -> None:
-    for position, record in enumerate(_entries(document, "rel_annotations")):
+    for position, record in enumerate(entries(document, "rel_annotations")):
         with located(f"rel_annotations[{position}]"):
-            image = _image_of(record, images)
+            image = image_of(record, images)
             subject, target = (_position(record, key, image) for key in ("subject_id", "object_id"))
             image.relations.append((subject, target, predicates(records.field(record, "predicate_id"))))
 
 
 def _position(record: Any, key: str, image: _Image) -> int:
-    annotation_id = _id(record, key)
+    annotation_id = id_field(record, key)
     if annotation_id not in image.positions:
         raise InputError(f"{key} {annotation_id!r} is not the id of an annotation of {image.name}.")
     return image.positions[annotation_id]

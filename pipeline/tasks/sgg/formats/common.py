@@ -1,6 +1,6 @@
 """What the readers share."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,6 @@ from pipeline.data.files import find_path, list_files
 from pipeline.data.records import Tally
 from pipeline.data.text import read_json, read_text
 from pipeline.tasks.sgg.scenes import BACKGROUND, Annotations, Source, Vocabulary
-
-MAX_SIDE = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -69,16 +67,6 @@ def read_labels(kind: str, path: Path) -> Labels:
 def make_source(path: Path, classes: Labels, predicates: Labels, scales_with_image: bool = False) -> Source:
     vocabulary = Vocabulary(classes.names, predicates.names)
     return Source(path, vocabulary, classes.name_by_id, scales_with_image=scales_with_image)
-
-
-def read_size(record: Mapping[str, Any], required: bool = False) -> tuple[int, int]:
-    """The record's (width, height), or (0, 0) if it gives none."""
-    if not required and not (record.get("width") and record.get("height")):
-        return 0, 0
-    width, height = (round(records.number(records.field(record, key), key)) for key in ("width", "height"))
-    if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):
-        raise InputError(f"the size is {width} x {height}; each side should be from 1 to {MAX_SIDE:,}.")
-    return width, height
 
 
 def beside(path: Path, name: str) -> Path:

@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.data import records
+from pipeline.data.boxes import checked, from_xywh
+from pipeline.data.coco import read_size
 from pipeline.data.records import Tally, located
 from pipeline.data.text import read_json
-from pipeline.tasks.sgg.boxes import checked, from_xywh
-from pipeline.tasks.sgg.formats.common import Format, Labels, json_files_with, make_source, read_size
+from pipeline.tasks.sgg.formats.common import Format, Labels, json_files_with, make_source
 from pipeline.tasks.sgg.scenes import Annotations, Scene, Source, make_scene
 
 VALIDATION_IMAGES = 1000

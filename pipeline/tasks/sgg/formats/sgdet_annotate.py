@@ -4,11 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.data import records
+from pipeline.data.boxes import from_xywh
+from pipeline.data.coco import read_size
 from pipeline.data.files import children, find_path, list_files, portable
 from pipeline.data.records import Tally, located
 from pipeline.data.text import read_json, read_text
-from pipeline.tasks.sgg.boxes import from_xywh
-from pipeline.tasks.sgg.formats.common import Format, Labels, beside, make_source, read_labels, read_size
+from pipeline.tasks.sgg.formats.common import Format, Labels, beside, make_source, read_labels
 from pipeline.tasks.sgg.scenes import Annotations, Scene, Source, make_scene
 
 _VOCABULARY_FILES = ("labels", "relationships", "attributes")

@@ -7,10 +7,11 @@ import numpy as np
 
 from pipeline.core.errors import InputError, listed
 from pipeline.data import records
+from pipeline.data.coco import read_size
 from pipeline.data.files import list_files
 from pipeline.data.records import Tally, located
 from pipeline.data.text import read_json
-from pipeline.tasks.sgg.formats.common import Format, Labels, beside, labels_from, make_source, read_size
+from pipeline.tasks.sgg.formats.common import Format, Labels, beside, labels_from, make_source
 from pipeline.tasks.sgg.scenes import Annotations, Scene, Source, make_scene
 
 VALIDATION_IMAGES = 5000

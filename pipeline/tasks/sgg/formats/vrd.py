@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.data import records
+from pipeline.data.boxes import checked
 from pipeline.data.files import find_path, list_files, portable
 from pipeline.data.records import Tally, located
 from pipeline.data.text import read_json
-from pipeline.tasks.sgg.boxes import checked
 from pipeline.tasks.sgg.formats.common import Format, Labels, beside, make_source, read_labels
 from pipeline.tasks.sgg.scenes import Annotations, make_scene
 

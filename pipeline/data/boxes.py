@@ -15,6 +15,18 @@ def inclusive_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return shared / (areas[0][:, None] + areas[1][None, :] - shared)
 
 
+def plain_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """IoU [n, m] where a box is x2 - x1 wide. Two boxes without area have 0."""
+    first, second = first.astype(np.float64), second.astype(np.float64)
+    shared = _intersection_sides(first, second).clip(0).prod(-1)
+    union = area(first)[:, None] + area(second)[None, :] - shared
+    return np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)
+
+
+def area(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2:] - boxes[:, :2]).prod(-1)
+
+
 def candidate_pairs(boxes: np.ndarray, overlap_only: bool = False) -> np.ndarray:
     """bool [n, n]: the ordered pairs of different boxes, or only those that share some area."""
     different = ~np.eye(len(boxes), dtype=bool)
