@@ -1,4 +1,4 @@
-"""A tensor's bytes, for checksums."""
+"""A tensor's bytes."""
 
 import torch
 from torch import Tensor

@@ -13,6 +13,7 @@ from pipeline.core.task import Request, Table, Task
 from pipeline.data import order
 from pipeline.run import building, console, loading, pictures
 from pipeline.run.context import entered
+from pipeline.run.workers import run_jobs
 
 log = logging.getLogger(__name__)
 
@@ -70,4 +71,4 @@ def _read_all(task: Task, split: Any, workers: int) -> list[str]:
             return str(error)
         return ""
 
-    return list(loading.run_jobs(read, range(len(split)), workers))
+    return list(run_jobs(read, range(len(split)), workers))

@@ -4,13 +4,12 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from ml_collections import ConfigDict
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import IterableDataset, default_collate
 
 from pipeline.core.batches import MicroBatches, map_tensors, to_device
 from pipeline.core.errors import InputError
@@ -20,50 +19,9 @@ from pipeline.core.state import TrainState
 from pipeline.core.steps import apply_model
 from pipeline.core.task import Batch, Task
 from pipeline.data import order
-from pipeline.run import signals, solver
+from pipeline.run import solver
 from pipeline.run.team import Team
-
-
-@dataclass
-class _Jobs(Dataset[Any]):
-    """Calls a function of a number in a worker. An InputError returns as a value, with no traceback."""
-
-    fn: Callable[[int], Any]
-
-    def __getitem__(self, number: int) -> Any:
-        try:
-            with order.generators_kept():
-                return self.fn(number)
-        except InputError as error:
-            return InputError(str(error))
-
-
-def _unchanged(item: Any) -> Any:
-    return item
-
-
-def _in_workers(source: Dataset[Any], workers: int, **options: Any) -> Generator[Any, None, None]:
-    loader = DataLoader(source, batch_size=None, collate_fn=_unchanged, num_workers=workers, **options)
-    with signals.shielding_children():
-        iterator = iter(loader)
-    try:
-        for item in iterator:
-            if isinstance(item, InputError):
-                raise item
-            yield item
-    finally:
-        if workers:
-            iterator._shutdown_workers()  # type: ignore[attr-defined]
-            for worker in iterator._workers:  # type: ignore[attr-defined]
-                worker.kill()  # One that is busy would ignore the SIGTERM that torch sends it.
-
-
-def run_jobs(
-    fn: Callable[[int], Any], numbers: range, workers: int, pin: bool = False
-) -> Generator[Any, None, None]:
-    """`fn(number)` for each number, in order, computed ahead by worker processes."""
-    workers = min(workers, len(numbers))
-    return _in_workers(_Jobs(fn), workers, sampler=numbers, pin_memory=pin, generator=torch.Generator())
+from pipeline.run.workers import read_all, run_jobs
 
 
 def collate(task: Task, examples: list[Any]) -> Batch:
@@ -106,7 +64,7 @@ def _streamed_parts(
         for number in itertools.count():
             seeds = torch.Generator().manual_seed(derive_seed("stream", config.seed, numbers.start, number))
             empty = True
-            for example in _in_workers(task.splits["train"], config.data.num_workers, generator=seeds):
+            for example in read_all(task.splits["train"], config.data.num_workers, generator=seeds):
                 empty = False
                 yield example
             if empty:
