@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from absl import app, flags, logging
 
+from pipeline import configs
 from pipeline.core.errors import InputError, RunError, did_you_mean
 from pipeline.run import signals
 
@@ -28,6 +30,7 @@ purestep: pure, compiled training steps for PyTorch.
   purestep --mode=predict --workdir=DIR --data=PATH [--output=DIR]
   purestep --mode=export  --workdir=DIR --output=FILE.safetensors       weights for load_state_dict
   purestep --mode=replay  --workdir=DIR                                 explain a run that diverged
+  purestep --mode=new     --output=my_task.py                           start a task and config of your own
 
   --config=CONFIG      a file or a shipped name, and a preset: configs/sgg.py, sgg:small
   --config.KEY=VALUE   overrides one key, also of a stored run: --config.optim.lr=3e-4
@@ -47,6 +50,7 @@ MODES = {
     "predict": (("workdir", "data"), ("config", "checkpoint", "output")),
     "export": (("workdir", "output"), ("config", "checkpoint")),
     "replay": (("workdir",), ("config",)),
+    "new": (("output",), ()),
 }
 
 
@@ -161,7 +165,20 @@ def _training_flags(command: Command) -> list[str]:
     return [f"--config={command.config}", *written]
 
 
+def write_template(path: Path) -> None:
+    if path.suffix != ".py":
+        raise InputError(f"--output={path} must name a Python file, such as my_task.py.")
+    if path.exists():
+        raise InputError(f"--output={path} exists. Name a new file.")
+    template = (configs.DIRECTORY / "templates" / "own_task.py").read_text(encoding="utf-8")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(template.replace("own_task.py", path.name), encoding="utf-8")
+    print(f"Wrote {path}. It trains as it is:\n  purestep --config={shlex.quote(str(path))}")
+
+
 def execute(command: Command) -> None:
+    if command.mode == "new" and command.output:
+        return write_template(command.output)
     from pipeline.run import (
         checking,
         config_files,

@@ -1,6 +1,5 @@
 import json
 import runpy
-import shutil
 
 import jax
 import pytest
@@ -9,7 +8,7 @@ import torch
 
 import pipeline
 from pipeline import cli
-from pipeline.tasks.sgg.demo import write_demo
+from pipeline.tasks.sgg.demo import write_scenes
 from tests.helpers import assert_close
 from tests.runs import ROOT
 from tests.tasks.sgg.harness import batch_of, build, tiny_config
@@ -28,8 +27,9 @@ def test_an_own_model_learns_in_under_forty_lines():
 
 def test_an_own_task_trains_scores_and_exports_from_outside_the_repository(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    shutil.copy(EXAMPLES / "own_task.py", tmp_path)
-    commands = [line.split()[2:] for line in run_example("own_task.py")["__doc__"].splitlines()[2:]]
+    start = ["--mode=new", "--output=mine.py"]
+    assert [cli.run(start), cli.run(start)] == [0, 2]  # The second would overwrite the user's file.
+    commands = [line.split()[1:] for line in runpy.run_path("mine.py")["__doc__"].splitlines()[2:]]
     assert [cli.run(arguments) for arguments in commands] == [0, 0, 0]
     assert json.loads((tmp_path / "runs/rings/eval/results.json").read_text())["test"]["accuracy"] > 0.95
     assert safetensors.torch.load_file("rings.safetensors")["0.weight"].shape == (64, 2)
@@ -74,7 +74,7 @@ def test_the_flax_round_trip_matches_a_run_that_stayed():
 )
 def test_the_scene_graph_head_in_jax_gives_the_same_logits(changes, tmp_path, capsys, record_property):
     root, workdir = tmp_path / "data", tmp_path / "run"
-    write_demo(root, images=10)
+    write_scenes(root, images=10)
     quiet = {"train__steps": 4, "optim__warmup_steps": 0, "log__tensorboard": False, "log__pictures": 0}
     pipeline.train(tiny_config(root, compile="off", **quiet, **changes), workdir)
     task = build(root, **changes)

@@ -1,8 +1,8 @@
-"""Your own task, with the loop's checkpoints, logs, early stopping and resuming. Copy it anywhere.
+"""Your own task, with the loop's checkpoints, logs, early stopping and resuming.
 
-python main.py --config=own_task.py --workdir=runs/rings --config.model.width=64
-python main.py --config=own_task.py --workdir=runs/rings --mode=eval --split=test
-python main.py --config=own_task.py --workdir=runs/rings --mode=export --output=rings.safetensors
+purestep --config=own_task.py --workdir=runs/rings --config.model.width=64
+purestep --config=own_task.py --workdir=runs/rings --mode=eval --split=test
+purestep --config=own_task.py --workdir=runs/rings --mode=export --output=rings.safetensors
 """
 
 import torch
