@@ -98,7 +98,6 @@ class Optimizer:
         }
 
     def param_groups(self, params: Mapping[str, Tensor]) -> tuple[ParamGroup, ...]:
-        patterns.require_matches([group.pattern for group in self.groups], params, "optimizer group")
         members: dict[tuple[float, float, torch.dtype], list[str]] = {}
         for name, param in params.items():
             matching = [group for group in self.groups if patterns.matches(name, [group.pattern])]

@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+__all__ = ["constant", "milestones", "step_decay", "warmup", "warmup_cosine"]
+
 Schedule = Callable[[Tensor], Tensor | float]
 
 

@@ -164,6 +164,8 @@ def init_state(
     ]
     if not trainable:
         raise InputError("The model has nothing to train: it has no parameters, or all are frozen.")
+    # A group may name a part that is frozen for now.
+    patterns.require_matches([group.pattern for group in optimizer.groups], module_params, "optimizer group")
     device = torch.empty(0, device=device or module_params[trainable[0]].device).device
 
     weights = {

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from pipeline.core import patterns
-from pipeline.core.errors import InputError
+from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Task
 from pipeline.interop import labels, layout, matching, states
 from pipeline.interop.layout import Rule
 from pipeline.interop.weight_files import Weights
+
+_OTHER_BASE = "the run used other pretrained weights, and did not store them"
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,7 @@ def _value(
     entries = [found.entries[rule.names[0]] for rule in rules]
     if entries[0] in source.unstored:
         if not is_pretrained(entries[0], weight):
-            raise _Misfit("the run used other pretrained weights, and did not store them")
+            raise _Misfit(_OTHER_BASE)
         return weight.detach()
     shape = labels.shape_before(name, weight, axes)
     value, *tied = (_joined(rule, source, found, shape, bool(axes)) for rule in rules)
@@ -187,11 +189,14 @@ def _dtype(tensor: Tensor) -> str:
 
 
 def _mismatches(report: LoadReport, shown: Callable[[str], bool]) -> list[str]:
-    different = [f"{name} ({how})" for name, how in report.mismatched.items() if shown(name)]
+    misfits = {name: how for name, how in report.mismatched.items() if shown(name)}
+    different = [f"{name} ({how})" for name, how in misfits.items() if how != _OTHER_BASE]
+    if base := [name for name, how in misfits.items() if how == _OTHER_BASE]:
+        different.append(f"{listed(base, 4)} ({_OTHER_BASE})")
     return [
         *_listing("Missing from it", list(filter(shown, report.missing))),
         *_listing("Not in the model", list(filter(shown, report.unused))),
-        *_listing("Different", different),
+        *([f"Different ({len(misfits)}): {', '.join(different)}."] if misfits else []),
     ]
 
 

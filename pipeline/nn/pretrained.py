@@ -1,13 +1,16 @@
 """Loads timm and Hugging Face parts by name, and explains a failure in terms of the config."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from pipeline.core.errors import InputError, did_you_mean
+from pipeline.core.errors import InputError, did_you_mean, listed
+
+log = logging.getLogger(__name__)
 
 
 def timm_name(name: str, key: str) -> str:
@@ -39,9 +42,39 @@ def load_hugging_face(loader: Any, name: str, key: str, **options: Any) -> Any:
         raise InputError(f"{_spelled(key)}={name!r} is not a folder. Give a model's folder or its hub name.")
     remedy = "Give a Hugging Face model's name, and check the network, or give a folder that holds one."
     # Whether a load draws random numbers depends on its files; the other parts' weights must not.
-    with _explaining(name, key, remedy), torch.random.fork_rng(devices=[]):
+    with _explaining(name, key, remedy), torch.random.fork_rng(devices=[]), _quiet_transformers():
         source = str(folder) if folder.is_dir() else name
-        return loader.from_pretrained(source, trust_remote_code=False, **options)
+        if not _loads_weights(loader):
+            return loader.from_pretrained(source, trust_remote_code=False, **options)
+        model, report = loader.from_pretrained(
+            source, trust_remote_code=False, output_loading_info=True, **options
+        )
+    # Checkpoints of text encoders often lack the pooler, which nothing here uses.
+    if missing := sorted(weight for weight in report["missing_keys"] if "pooler." not in weight):
+        log.warning(
+            "%s=%r lacks %s, which start from random values.", _spelled(key), name, listed(missing, 4)
+        )
+    return model
+
+
+def _loads_weights(loader: Any) -> bool:
+    return loader.__name__.startswith("AutoModel") or issubclass(loader, torch.nn.Module)
+
+
+@contextlib.contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    """Hides the bar for reading weights, and the table of those that a model's other heads would use."""
+    from transformers.utils import logging as output
+
+    verbosity, has_bar = output.get_verbosity(), output.is_progress_bar_enabled()
+    output.set_verbosity_error()
+    output.disable_progress_bar()
+    try:
+        yield
+    finally:
+        output.set_verbosity(verbosity)
+        if has_bar:
+            output.enable_progress_bar()
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """From a config to a task with its splits."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
@@ -22,15 +23,22 @@ def resolve(config: ConfigDict) -> ConfigDict:
         raise InputError(f"The config must be an ml_collections.ConfigDict, not a {type(config).__name__}.")
     config = config_files.with_defaults(copy.deepcopy(config))
     config_checks.check_config(config)
-    values = config_files.flatten(config)
-    for key in identity.PATH_KEYS:
-        if not (isinstance(values.get(key), str) and values[key]):
-            continue
-        # A run keeps its default directory, and resumes, after the weights it started from are gone.
-        if key == "init_from" or Path(values[key]).expanduser().exists():
+    for key, value in config_files.flatten(config).items():
+        if isinstance(value, str) and value and _is_path(key, value):
             section, name = config_files.locate_key(config, key)
-            section[name] = str(Path(values[key]).expanduser().absolute())
+            section[name] = str(Path(value).expanduser().absolute())
     return config
+
+
+def _is_path(key: str, value: str) -> bool:
+    # A run keeps its default directory, and resumes, after the weights it started from are gone.
+    if key == "init_from":
+        return True
+    if key.startswith("model."):  # A file of weights, or a Hugging Face model's folder.
+        with contextlib.suppress(OSError, RuntimeError):  # It may be any text, such as a long prompt.
+            path = Path(value).expanduser()
+            return (path / "config.json").is_file() or (bool(path.suffix) and path.is_file())
+    return key in identity.PATH_KEYS and Path(value).expanduser().exists()
 
 
 def build_task(config: ConfigDict, request: Request) -> Task:

@@ -18,7 +18,7 @@ from pipeline.core.raw import raw_bytes
 from pipeline.data import order
 from pipeline.run.config_files import flatten
 
-PATH_KEYS = ("data.root", "data.detections", "data.cache_dir", "init_from", "checkpoint.resume_from")
+PATH_KEYS = ("data.root", "data.detections", "data.cache_dir", "checkpoint.resume_from")
 _NO_EFFECT = (
     *("device", "compile", "deterministic", "log", "train.log_every", "checkpoint", "predict", "tune"),
     *("data.num_workers", "data.cache_dir", "data.cache_gb", "data.eval_batch_size"),

@@ -89,6 +89,15 @@ def test_groups_mask_and_schedule_match_torch_param_groups():
     assert_close(state.params, plain_loop(model, reference, batches, scheduler=scheduler))
 
 
+def test_a_group_may_name_a_frozen_part_but_not_a_missing_one():
+    def start(pattern):
+        return pipeline.init_state(mlp_task(), optim.sgd(0.1, groups=[optim.Group(pattern, 2)]), freeze=["0"])
+
+    assert [group.lr_scale for group in start("0").settings.param_groups] == [1]
+    with pytest.raises(pipeline.InputError, match="'7' matches none"):
+        start("7")
+
+
 def test_a_rate_in_plain_python_works():
     state = pipeline.init_state(mlp_task(), optim.sgd(lambda count: 0.1 if count < 2 else 0.01))
     rates = []

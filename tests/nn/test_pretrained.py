@@ -25,6 +25,13 @@ def test_a_folder_loads_without_moving_the_generator(tmp_path):
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_weights_that_a_folder_lacks_are_named(tmp_path, caplog):
+    sizes = {"hidden_size": 4, "num_attention_heads": 1, "intermediate_size": 4, "vocab_size": 5}
+    BertModel(BertConfig(num_hidden_layers=1, **sizes)).save_pretrained(tmp_path)
+    load_hugging_face(AutoModel, str(tmp_path), "model.text", num_hidden_layers=2)
+    assert "lacks encoder.layer.1." in caplog.text
+
+
 @pytest.mark.parametrize(("folder", "message"), [("", "cannot be loaded"), ("gone", "is not a folder")])
 def test_a_folder_without_a_model_names_the_key(tmp_path, folder, message):
     with pytest.raises(InputError, match=rf"config\.model\.text=.*{message}"):

@@ -9,10 +9,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import pipeline
-from pipeline.run import checkpoints, compiling
+from pipeline.run import building, checkpoints, compiling
 from tests import recurrent, toy
 from tests.helpers import assert_close, assert_same
-from tests.runs import column, last_tensors, rows, train
+from tests.runs import column, configured, last_tensors, rows, train
 
 EVERY_STEP = {"train.log_every": 1, "train.steps": 6, "data.val": "none"}
 
@@ -283,6 +283,23 @@ def test_weights_and_biases_offline(tmp_path, monkeypatch):
         wandb.teardown()
     (record,) = (tmp_path / "run" / "wandb").glob("offline-run-*/*.wandb")
     assert all(name in record.read_bytes() for name in (b"train/loss", b"val/accuracy", b"predictions/0"))
+
+
+def test_a_models_local_files_are_recorded_by_their_absolute_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("llm/config.json", "net.pt", "random/notes.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    config = configured({})
+    others = {"weights": "random", "hub": "org/name", "prompt": "~" + "x" * 300}
+    config.model.update(llm="llm", file="net.pt", **others)
+    resolved = building.resolve(config).model.to_dict()
+    assert resolved == {
+        "llm": str(tmp_path / "llm"),
+        "file": str(tmp_path / "net.pt"),
+        "dropout": 0.1,
+        **others,
+    }
 
 
 def test_workers_change_no_bit(tmp_path):

@@ -291,7 +291,7 @@ def test_pretrained_weights_that_were_not_stored_must_be_the_same(tmp_path):
     task = pipeline.Task(mlp(), classify, freeze=["0"], pretrained=["0"])
     pipeline.save(tmp_path, pipeline.init_state(task, optim.sgd(0.1)))
     model = mlp(seed=1)
-    with pytest.raises(InputError, match=r"0\.weight \(the run used other pretrained weights"):
+    with pytest.raises(InputError, match=r"0\.weight, 0\.bias \(the run used other pretrained weights"):
         load_weights(model, tmp_path)
     model[0] = mlp()[0]
     load_weights(model, tmp_path)
