@@ -3,8 +3,6 @@
 from functools import partial
 from typing import Any
 
-import torch
-
 from pipeline.core.errors import InputError
 from pipeline.core.task import Request, Task
 from pipeline.data.padding import micro_batch_size
@@ -27,7 +25,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     load_weights = request.assets is None and request.mode != "check"
     model = PickModel(config.model, vocabulary, len(tags), load_weights=load_weights)
     layout = None
-    if trains and _will_compile(config):
+    if trains and config.compile != "off":
         layout = batches.plan_layout(data.splits["train"], micro_batch_size(config), config.data.buckets)
     reader = inference.Reader(entities, data.tagging != DOCUMENT, config.predict.min_confidence)
     has_keys = all(document.keys is not None for documents in data.splits.values() for document in documents)
@@ -68,9 +66,3 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         notes=data.notes,
         label_axes=model.label_axes(),
     )
-
-
-def _will_compile(config: Any) -> bool:
-    """Only a compiled step gains from fixed shapes. Without them, `compile=auto` leaves a CPU uncompiled."""
-    on_gpu = config.device != "cpu" and torch.cuda.is_available()
-    return config.compile == "on" or (config.compile == "auto" and on_gpu)
