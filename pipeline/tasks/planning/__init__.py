@@ -1,0 +1,5 @@
+"""Trajectory planning from video. docs/planning.md is its manual."""
+
+from pipeline.tasks.planning.task import build_task
+
+__all__ = ["build_task"]

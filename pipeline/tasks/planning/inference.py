@@ -1,0 +1,67 @@
+"""Running the planner, or a baseline, through whole segments."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pipeline.tasks.planning.batches import Clips
+from pipeline.tasks.planning.examples import Clip
+from pipeline.tasks.planning.model import Planner
+
+Plan = dict[str, Tensor]
+"""One segment's logits [frames, modes] and trajectories [frames, modes, points, 3], on the CPU."""
+
+CHUNK_FRAMES = 32
+
+
+def eval_fn(model: Planner, batch: Clips) -> list[Plan]:
+    """Each segment runs alone, a chunk at a time, so nothing is padded and length costs no device memory."""
+    plans = []
+    for clip in batch["clips"]:
+        hidden = model.output.weight.new_zeros(1, *model.state_shape)
+        chunks = []
+        for start in range(0, len(clip.numbers), CHUNK_FRAMES):
+            frames = clip.frames.read(start, min(start + CHUNK_FRAMES + 1, len(clip.frames)))
+            logits, trajectories, hidden = model(frames[None].to(hidden.device), hidden)
+            chunks.append((logits[0].cpu(), trajectories[0].cpu()))
+        logits, trajectories = map(torch.cat, zip(*chunks, strict=True))
+        plans.append({"logits": logits, "trajectories": trajectories})
+    return plans
+
+
+def mean_baseline(model: Planner, batch: Clips, *, mean: np.ndarray) -> list[Plan]:
+    """The training data's mean trajectory, at every frame."""
+    return [_one_mode(np.tile(mean, (len(clip.numbers), 1, 1))) for clip in batch["clips"]]
+
+
+def constant_velocity_baseline(model: Planner, batch: Clips, *, seconds: np.ndarray) -> list[Plan]:
+    """Straight on at the true velocity, which the network is never told."""
+    plans = []
+    for clip in batch["clips"]:
+        assert clip.targets is not None
+        assert clip.targets.velocities is not None
+        plans.append(_one_mode(clip.targets.velocities[:, None] * seconds[:, None]))
+    return plans
+
+
+def _one_mode(trajectories: np.ndarray) -> Plan:
+    return {
+        "logits": torch.zeros(len(trajectories), 1),
+        "trajectories": torch.tensor(trajectories).float()[:, None],
+    }
+
+
+def predict_fn(clips: Sequence[Clip], plans: Sequence[Plan], *, seconds: np.ndarray) -> list[dict[str, Any]]:
+    records = []
+    for clip, plan in zip(clips, plans, strict=True):
+        probabilities = plan["logits"].double().softmax(-1).round(decimals=4).tolist()
+        trajectories = plan["trajectories"].double().round(decimals=3).tolist()
+        frames = [
+            {"frame": number, "probabilities": shares, "trajectories": modes}
+            for number, shares, modes in zip(clip.numbers, probabilities, trajectories, strict=True)
+        ]
+        records.append({"id": clip.segment.id, "seconds": seconds.round(4).tolist(), "frames": frames})
+    return records

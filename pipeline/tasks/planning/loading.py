@@ -1,0 +1,155 @@
+"""From the config and the request to the segments that the task works on."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pipeline.core.errors import InputError, listed
+from pipeline.core.task import Request
+from pipeline.data.records import Tally
+from pipeline.data.roots import data_root
+from pipeline.data.splits import carve_validation, in_order, is_split
+from pipeline.tasks.planning import demo
+from pipeline.tasks.planning.labels import Timing
+from pipeline.tasks.planning.segments import Segment
+from pipeline.tasks.planning.sources import COMMA, Source, Splits
+
+_SAMPLED_LABELS = 20_000
+
+
+@dataclass(frozen=True)
+class Data:
+    format: str
+    """That of the training data, which decides the network's view."""
+    timing: Timing
+    mean: np.ndarray
+    """The mean training label, [points, 3]."""
+    splits: Splits
+    notes: list[str]
+    sample: np.ndarray | None = None
+    """Labels from all over the training data, if it was read."""
+    has_velocities: bool = False
+    digest: str = ""
+
+    @property
+    def seconds(self) -> np.ndarray:
+        """How far ahead each point really is."""
+        timing = self.timing
+        return timing.offsets() / timing.frame_rate if self.format == COMMA else np.array(timing.anchors)
+
+    def assets(self) -> dict[str, Any]:
+        return {
+            "format": self.format,
+            "frame_rate": self.timing.frame_rate,
+            "anchors": list(self.timing.anchors),
+            "mean_trajectory": self.mean.tolist(),
+        }
+
+
+def load_data(config: Any, request: Request) -> Data:
+    assets, tally = request.assets, Tally()
+    if assets and request.mode == "export":
+        timing = Timing(assets["frame_rate"], tuple(assets["anchors"]))
+        return Data(assets["format"], timing, np.array(assets["mean_trajectory"]), {}, [])
+    write_demo = partial(demo.write_drives, config.data) if config.data.demo_drives else None
+    root = data_root(config, request, demo.folder_name(config.data), write_demo)
+    source = Source(root, config.data, request, tally)
+    splits = _requested_splits(source, config.data, request)
+    if "train" in splits and request.mode != "eval":
+        splits["train"] = _long_enough(splits["train"], config.data, root, tally)
+    digest, mean, sample, has_velocities = _survey(splits)
+    mean = np.array(assets["mean_trajectory"]) if assets else mean
+    notes = _contents(source, splits, labelled=request.mode != "predict") + tally.lines()
+    layout = assets["format"] if assets else source.format
+    return Data(layout, source.timing, mean, splits, notes, sample, has_velocities, digest)
+
+
+def typical_modes(labels: np.ndarray, modes: int) -> np.ndarray:
+    """[modes, points, 3]: the means of equal groups of labels, from the leftmost to the rightmost."""
+    ordered = labels[np.argsort(np.arctan2(labels[:, -1, 1], labels[:, -1, 0]), kind="stable")]
+    groups = np.array_split(ordered.repeat(-(-modes // len(ordered)), axis=0), modes)
+    return np.stack([group.mean(0) for group in groups])
+
+
+def _requested_splits(source: Source, data: Any, request: Request) -> Splits:
+    if request.mode == "predict":
+        return {"predict": source.unlabelled()}
+    if request.mode == "eval" and request.split == "all":
+        segments = source.everything()
+        return {"all": segments} if request.assets else {"train": segments, "all": segments}
+    kinds = [request.split] if request.mode == "eval" and request.split else ["val", "test"]
+    files = source.split_files()
+    carves = not data.val.strip() and not any(is_split(name, "val") for name in files)
+    needs_train = not request.assets or (carves and "val" in kinds)
+    splits = source.read_splits(files, ["train", *kinds] if needs_train else kinds)
+    if not request.assets and "train" not in splits:
+        raise InputError(f"{source.root} has no training data. Name its file in config.data.train.")
+    if carves and "train" in splits:
+        train, val = carve_validation(splits["train"], data.val_fraction, lambda segment: segment.route)
+        source.tally.add("Segments carved from train, by route, for validation", count=len(val))
+        splits = in_order(splits | {"train": train, "val": val})
+    trained = {segment.route for segment in splits.get("train", ())}
+    for name in [name for name in splits if name != "train"]:
+        seen = sum(segment.route in trained for segment in splits[name])
+        source.tally.add(f"Segments of {name} on a route that is also trained on", count=seen)
+    if request.mode == "eval" and not any(name.split("/")[0] in kinds for name in splits):
+        raise InputError(
+            f"{source.root} has no {kinds[0]} split. Use --split=all, or config.data.{kinds[0]}."
+        )
+    return {name: splits[name] for name in splits if name != "train" or not request.assets}
+
+
+def _long_enough(segments: Sequence[Segment], data: Any, root: Path, tally: Tally) -> list[Segment]:
+    window = min(data.window_frames, data.clip_frames)
+    for segment in segments:
+        if segment.length < window:
+            tally.add("Training segments shorter than a window, left out", segment.id)
+        elif segment.length < data.clip_frames:
+            tally.add("Training segments shorter than a clip, which start anew to fill it", segment.id)
+    longest = max(segment.length for segment in segments)
+    if longest < window:
+        raise InputError(
+            f"{root}: the longest training segment has {longest} labelled frames, less than one window. "
+            f"Lower config.data.window_frames={data.window_frames}."
+        )
+    return [segment for segment in segments if segment.length >= window]
+
+
+def _survey(splits: Mapping[str, Sequence[Segment]]) -> tuple[str, np.ndarray, np.ndarray | None, bool]:
+    """One pass over the labels: their digest, train's mean and sample, and whether all scored have speeds."""
+    hashed, has_velocities = hashlib.sha256(), True
+    frames = sum(segment.length for segment in splits.get("train", ()))
+    mean, sample = np.zeros(()), []
+    for name, segments in splits.items():
+        for segment in segments:
+            if (targets := segment.targets()) is None:
+                continue
+            # In centimetres, since the last bits of a label depend on the machine.
+            ends = np.round(targets.labels[:, -1].sum(0, dtype=np.float64) * 100).astype(int).tolist()
+            hashed.update(json.dumps([name, targets.labels.shape, ends]).encode())
+            if name == "train":
+                mean = mean + targets.labels.sum(0, dtype=np.float64) / frames
+                sample.append(targets.labels[:: 1 + frames // _SAMPLED_LABELS].copy())
+            else:
+                has_velocities &= targets.velocities is not None
+    return hashed.hexdigest()[:32], mean, np.concatenate(sample) if sample else None, has_velocities
+
+
+def _contents(source: Source, splits: Splits, labelled: bool) -> list[str]:
+    timing = source.timing
+    lines = [
+        f"Read {source.root}{f' as {source.format}' if labelled else ''}, at {timing.frame_rate:g} frames a "
+        f"second; a trajectory has {len(timing.anchors)} points up to {timing.anchors[-1]:g} s."
+    ]
+    for name, segments in splits.items():
+        routes, frames = {segment.route for segment in segments}, sum(segment.length for segment in segments)
+        details = f" of {len(routes):,} routes, {frames:,} labelled frames"
+        details = details if labelled else f" ({listed((segment.id for segment in segments), 3)})"
+        lines.append(f"{name}: {len(segments):,} segments{details}")
+    return lines

@@ -1,0 +1,50 @@
+"""Checks of the planning keys of a config, made before any data is read."""
+
+import math
+from typing import Any
+
+from pipeline.core.errors import InputError
+from pipeline.data.settings import Range, check_keys
+from pipeline.tasks.planning.sources import FORMATS
+
+_CHOICES = {
+    "data.format": ("auto", *FORMATS),
+    "model.backbone_weights": ("random", "pretrained"),
+    "model.batchnorm": ("frame", "window"),
+}
+_RANGES: list[Range] = [
+    (
+        "1 or more",
+        lambda value: value >= 1,
+        "data.clip_frames data.window_frames model.modes model.neck_channels model.hidden_dim model.head_dim",
+    ),
+    (
+        "0 or more",
+        lambda value: 0 <= value < math.inf,
+        "data.demo_drives model.backbone_stages model.regression_weight",
+    ),
+    (
+        "above 0 and at most 1000",
+        lambda value: value is None or 0 < value <= 1000,
+        "data.frame_rate data.horizon_seconds data.anchor_power data.demo_seconds data.camera.height "
+        "data.camera.view_height",
+    ),
+    (
+        "from 1 to 100,000 pixels",
+        lambda value: value is None or 1 <= value <= 1e5,
+        "data.camera.focal_length data.camera.center_x data.camera.center_y",
+    ),
+    ("from -45 to 45 degrees", lambda value: abs(value) <= 45, "data.camera.pitch data.camera.yaw"),
+    ("from 2 to 1000", lambda value: 2 <= value <= 1000, "data.anchors"),
+    ("from 16 to 2048", lambda value: 16 <= value <= 2048, "model.image_width model.image_height"),
+    ("at least 0 and below 1", lambda value: 0 <= value < 1, "model.dropout"),
+]
+
+
+def check_config(config: Any) -> None:
+    check_keys(config, _CHOICES, _RANGES)
+    if config.monitor.metric == "loss":
+        raise InputError(
+            "config.monitor.metric=loss would score training windows, but validation runs through whole "
+            "segments. Their loss is mtp_loss."
+        )
