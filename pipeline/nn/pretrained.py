@@ -36,7 +36,10 @@ def load_timm(name: str, key: str, *, pretrained: bool, **options: Any) -> Any:
 
 
 def load_hugging_face(loader: Any, name: str, key: str, **options: Any) -> Any:
-    """`loader.from_pretrained` for a hub name or a folder. Code that comes with a model is never run."""
+    """`loader.from_pretrained` for a hub name or a folder. Code that comes with a model is never run.
+
+    Missing weights get a warning, unless the caller asks for `output_loading_info` to judge them itself.
+    """
     folder = Path(name).expanduser()
     if not folder.is_dir() and (name.startswith(("/", ".", "~")) or folder.exists()):
         raise InputError(f"{_spelled(key)}={name!r} is not a folder. Give a model's folder or its hub name.")
@@ -44,7 +47,7 @@ def load_hugging_face(loader: Any, name: str, key: str, **options: Any) -> Any:
     # Whether a load draws random numbers depends on its files; the other parts' weights must not.
     with _explaining(name, key, remedy), torch.random.fork_rng(devices=[]), _quiet_transformers():
         source = str(folder) if folder.is_dir() else name
-        if not _loads_weights(loader):
+        if "output_loading_info" in options or not _loads_weights(loader):
             return loader.from_pretrained(source, trust_remote_code=False, **options)
         model, report = loader.from_pretrained(
             source, trust_remote_code=False, output_loading_info=True, **options
