@@ -1,6 +1,7 @@
 """Text and JSON files as people save them: with a BOM, in UTF-16, with CRLF or blank lines."""
 
 import json
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from pipeline.core.errors import InputError
 from pipeline.data.files import read_bytes
 
 MAX_TEXT_BYTES = 2 * 2**30
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
@@ -37,7 +39,13 @@ def parse_json(text: str, where: str) -> Any:
     if not text or text.isspace():
         raise InputError(f"{where} is empty; it should hold JSON.")
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        value = json.loads(text, object_pairs_hook=_without_repeats)
+        if _SURROGATE.search(text):  # Half of a pair could be read, but never printed or saved.
+            json.dumps(value, ensure_ascii=False).encode()
+        return value
+    except UnicodeEncodeError as error:
+        nearby = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise InputError(f"{where}: half of a character's escape stands in {nearby!a}. Remove it.") from None
     except json.JSONDecodeError as error:
         raise InputError(
             f"{where}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg})."

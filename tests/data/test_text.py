@@ -39,8 +39,9 @@ def test_lines_keep_their_numbers_and_lose_their_blanks(tmp_path, encoding):
         (b'{"a": 1, "a": 2}', "'a' appears twice"),
         (b'{"a":\n"caf\xe9"}', "line 2: not UTF-8"),
         (b"[" * 1_000_000, "nested too deeply"),
+        (rb'["\ud83d\ude00", "cut \ud83d"]', "half of a character's escape"),
     ],
-    ids=["empty", "comma", "repeat", "latin-1", "deep"],
+    ids=["empty", "comma", "repeat", "latin-1", "deep", "surrogate"],
 )
 def test_bad_json_is_refused_by_name(tmp_path, content, message):
     (tmp_path / "bad.json").write_bytes(content)

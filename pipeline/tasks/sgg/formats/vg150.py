@@ -66,7 +66,7 @@ def _read_arrays(path: Path) -> dict[str, np.ndarray]:
             if missing := [key for key in wanted if not isinstance(file.get(key), h5py.Dataset)]:
                 raise InputError(f"it lacks {listed(missing)}, so it is not VG150's annotation file.")
             arrays = {key: _read_array(file[key], key, columns) for key, columns in wanted.items()}
-    except OSError as error:
+    except (OSError, RuntimeError, KeyError) as error:  # h5py's kinds, by where the damage lies.
         raise InputError(f"{path} cannot be read as HDF5 ({error}). Download it again.") from None
     for keys in ((*_PER_IMAGE, "split_rel"), ("labels", "boxes_1024"), ("predicates", "relationships")):
         lengths = {key: len(arrays[key]) for key in keys if key in arrays}
