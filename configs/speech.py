@@ -101,11 +101,11 @@ def _small() -> ConfigDict:
 
 def _demo() -> ConfigDict:
     config = _small()
-    config.data.update(demo_clips=480, batch_size=16, eval_batch_size=60, buckets=1)
+    config.data.update(demo_clips=800, batch_size=16, eval_batch_size=50, buckets=1)
     config.model.update(whisper="tiny-random", llm="tiny-random")
     config.model.update(qformer_dim=32, qformer_ffn_dim=64, qformer_heads=2, qformer_layers=1, dropout=0.0)
-    config.model.lora_targets = ("q_proj", "k_proj", "v_proj", "down_proj")
-    config.train.update(epochs=12.0, eval_every_epochs=4.0, log_every=60)
+    config.model.lora_rank = 16
+    config.train.update(epochs=9.0, eval_every_epochs=3.0, log_every=50)
     config.optim.update(lr=5e-3, groups=())
     config.monitor.decode = True
     config.predict.max_new_tokens = 8

@@ -21,7 +21,10 @@ MAX_PEAK = 16.0  # Float files may overshoot 1 a little; far above it, they hold
 _BLOCK_VALUES = 2**20
 _FILTER_SECONDS = 0.25  # Read past a cut, so that the resampler's last outputs see what really follows.
 _STREAMED_SIZE = 0x7FFF0000  # A writer that cannot seek claims about 2 or 4 GB of data.
-_MP3_HEADER_BYTES = 2**16
+_UNKNOWN_FRAMES = 2**63 - 1
+_SCANNED_SECONDS = 120
+_MP3_HEADER_BYTES = 2**20  # Cover art may stand before the length tag.
+_MP3_TAIL_BYTES = 2**11  # Room for a last frame and for closing tags.
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,16 @@ class AudioInfo:
 
 
 def audio_info(path: Path) -> AudioInfo:
-    """What the file's header says. An MP3 without a length tag gives an estimate."""
+    """What the file's header says. An MP3 without a length tag gives an estimate.
+
+    A file that is cut short is refused here already, unless finding that out would mean a long scan.
+    """
     with _opened(path) as file:
+        is_short_mp3 = file.format == "MP3" and file.frames <= _SCANNED_SECONDS * file.samplerate
+        if is_short_mp3 and not _states_its_length(file, path):
+            _require_fair_estimate(path)
+        elif (is_short_mp3 or file.format == "FLAC") and not _reaches_end(file):
+            raise _cut_short(path)
         return AudioInfo(file.frames, file.samplerate, file.channels)
 
 
@@ -53,6 +64,8 @@ def read_audio(path: Path, rate: int, max_samples: int | None = None) -> np.ndar
         samples = _first_channel(file, wanted)
         if not len(samples) or (len(samples) < wanted and _states_its_length(file, path)):
             raise _cut_short(path)
+        if len(samples) == file.frames and not _states_its_length(file, path):
+            _require_fair_estimate(path)
     peak = np.abs(samples).max()
     if not peak <= MAX_PEAK:
         found = f"reach {peak:g}" if np.isfinite(peak) else "include NaN or infinity"
@@ -80,6 +93,23 @@ def _states_its_length(file: soundfile.SoundFile, path: Path) -> bool:
         return re.search(rb"\0(Xing|Info)\0", stream.read(_MP3_HEADER_BYTES)) is not None
 
 
+def _reaches_end(file: soundfile.SoundFile) -> bool:
+    try:
+        return file.seek(file.frames - 1) == file.frames - 1 and len(file.read(1)) == 1
+    except soundfile.SoundFileError:
+        return False
+
+
+def _require_fair_estimate(path: Path) -> None:
+    """libsndfile guesses an untagged MP3's length from its first frame, and silently stops there."""
+    with path.open("rb") as stream, soundfile.SoundFile(stream) as file:
+        if _reaches_end(file) and path.stat().st_size - stream.tell() > _MP3_TAIL_BYTES:
+            raise InputError(
+                f"{path} is an MP3 of variable bit rate without a length tag, and only its start can be "
+                "read. Convert it to WAV or FLAC."
+            )
+
+
 def _lacks_its_end(file: soundfile.SoundFile) -> bool:
     """libsndfile reads a truncated WAV or AIFF as a shorter one, and says so only in its log."""
     sizes = re.search(r"(?:data|SSND) : (\d+) \(should be (\d+)\)", file.extra_info)
@@ -97,12 +127,18 @@ def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
             raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")
         if not path.stat().st_size:
             raise InputError(f"{path} is empty (0 bytes). Replace or remove it.")
+        if not os.access(path, os.R_OK):
+            raise InputError(f"{path} cannot be read: permission denied.")
         # As bytes, a name need not be valid UTF-8. Windows takes only text.
         with soundfile.SoundFile(path if os.name == "nt" else os.fsencode(path)) as file:
             if _lacks_its_end(file):
                 raise _cut_short(path)
             if not file.frames:
                 raise InputError(f"{path} is empty: it has a header and no sound. Replace or remove it.")
+            if file.frames == _UNKNOWN_FRAMES:
+                raise InputError(
+                    f"{path} does not state its length. Encode it again, to a file and not a pipe."
+                )
             if not MIN_RATE <= file.samplerate <= MAX_RATE:
                 raise InputError(
                     f"{path} has a rate of {file.samplerate:,} Hz; the limits are {MIN_RATE:,} and "
@@ -110,8 +146,8 @@ def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
                 )
             yield file
     except (soundfile.SoundFileError, OSError, TypeError) as error:  # TypeError: headerless .raw files.
-        reason = getattr(error, "error_string", None) or getattr(error, "strerror", None) or error
+        # libsndfile's own reasons mislead: it calls a damaged MP3 "not a regular file".
+        reason = getattr(error, "strerror", None) or "it is damaged, or in another format"
         raise InputError(
-            f"{path} cannot be read as sound ({str(reason).rstrip('.')}). "
-            "Convert it to WAV, FLAC or MP3, or remove it."
+            f"{path} cannot be read as sound: {reason}. Replace it with WAV, FLAC or MP3, or remove it."
         ) from None

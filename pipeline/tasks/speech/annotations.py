@@ -2,7 +2,9 @@
 
 import reprlib
 import unicodedata
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,10 @@ from pipeline.data.text import read_json
 from pipeline.tasks.speech.framing import RATE
 
 DEFAULT_TASK = "asr"
+UNANNOTATED = "--data"
 GAP_SAMPLES = RATE // 10
 MAX_TEXT_CHARACTERS = 100_000
+_SHOWN_FAULTS = 5
 _FIELDS = {"path", "text", "task", "Q", "expand_wav"}
 
 
@@ -66,14 +70,18 @@ class AnnotationReader:
             listed = content if isinstance(content, list) else records.field(content, "annotation")
             if not records.sequence(listed, "'annotation'"):
                 raise InputError("it has no records.")
-        return [
-            self._record(record, path.parent, f"{path}, record {number}", labelled)
+        return _each(
+            partial(self._record, record, path.parent, f"{path}, record {number}", labelled)
             for number, record in enumerate(listed, start=1)
-        ]
+        )
 
-    def sound(self, path: Path) -> Utterance:
+    def sounds(self, paths: Iterable[Path]) -> list[Utterance]:
+        """Sound files under the root that no annotation describes."""
+        return _each(partial(self._sound, path) for path in paths)
+
+    def _sound(self, path: Path) -> Utterance:
         name = path.relative_to(self._root).as_posix().encode(errors="backslashreplace").decode()
-        return Utterance((name,), (path,), self._length((path,)), "--data")
+        return Utterance((name,), (path,), self._length((path,)), UNANNOTATED)
 
     def _record(self, record: Any, folder: Path, where: str, labelled: bool) -> Utterance:
         with located(where):
@@ -112,6 +120,22 @@ class AnnotationReader:
                     "Files of which only the first channel is used", file.name, header.channels > 1
                 )
         return sum(self._headers[file].samples_at(RATE) + GAP_SAMPLES for file in files) - GAP_SAMPLES
+
+
+def _each(readers: Iterable[Callable[[], Utterance]]) -> list[Utterance]:
+    """Reports several faults at once, so that a large corpus is not mended one start at a time."""
+    utterances, faults = [], []
+    for read in readers:
+        try:
+            utterances.append(read())
+        except InputError as error:
+            faults.append(str(error))
+            if len(faults) > _SHOWN_FAULTS:
+                faults[-1] = "There are more faults after these."
+                break
+    if faults:
+        raise InputError("\n".join(faults))
+    return utterances
 
 
 def clean_text(value: Any, name: str) -> str:

@@ -19,7 +19,7 @@ from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
 from pipeline.data.splits import carve_validation, in_order, is_split, split_files, split_of
 from pipeline.tasks.speech import demo
-from pipeline.tasks.speech.annotations import AnnotationReader, Utterance
+from pipeline.tasks.speech.annotations import UNANNOTATED, AnnotationReader, Utterance
 from pipeline.tasks.speech.framing import RATE
 from pipeline.tasks.speech.prompts import SLOT, Prompter, PromptTable, free_prompt, read_prompts
 
@@ -74,7 +74,7 @@ def load_data(config: Any, request: Request) -> Data:
             f"config.data.root={source} should be a folder. Give its folder, and name the file in "
             "config.data.train."
         )
-    root = source.parent if source.is_file() else source
+    root = _root_of(source, config.data.root)
     train_table, test_table = _prompt_tables(root, config.data, request, tally)
     splits = _requested_splits(source, AnnotationReader(root, tally), config.data, request, tally)
     if request.mode == "predict":
@@ -91,6 +91,17 @@ def load_data(config: Any, request: Request) -> Data:
                     f"{utterance.id} of {utterance.samples / RATE:.2f} s",
                 )
     return data
+
+
+def _root_of(source: Path, configured: str) -> Path:
+    """An annotation file that lies under `data.root` keeps that root, which its paths may start from."""
+    if source.is_dir():
+        return source
+    root = Path(configured).expanduser()
+    inside = (
+        configured and source.suffix.lower() == ".json" and source.resolve().is_relative_to(root.resolve())
+    )
+    return root if inside else source.parent
 
 
 def _prompt_tables(root: Path, data: Any, request: Request, tally: Tally) -> tuple[PromptTable, PromptTable]:
@@ -198,13 +209,13 @@ def _split_keys(root: Path, data: Any, request: Request) -> Any:
 def _unlabelled(source: Path, reader: AnnotationReader) -> list[Utterance]:
     if source.is_file():
         is_json = source.suffix.lower() == ".json"
-        return reader.annotations(source, labelled=False) if is_json else [reader.sound(source)]
+        return reader.annotations(source, labelled=False) if is_json else reader.sounds([source])
     if not (paths := list_files(source, AUDIO_SUFFIXES, recursive=True)):
         raise InputError(
             f"--data={source} has no sound files ({listed(sorted(AUDIO_SUFFIXES))}). "
             "Give a sound file, a folder of them, or an annotation file."
         )
-    return [reader.sound(path) for path in paths]
+    return reader.sounds(paths)
 
 
 def _as_asked(
@@ -222,7 +233,7 @@ def _as_asked(
             f"config.predict.task={task!r} is not a task of this run.{did_you_mean(task, table)} {known} "
             "For another instruction, use config.predict.prompt."
         )
-    elif table and not task and utterances[0].where == "--data" and utterances[0].task not in table:
+    elif table and not task and utterances[0].where == UNANNOTATED and utterances[0].task not in table:
         raise InputError(
             f"Choose among {listed(table)} with config.predict.task, or set config.predict.prompt."
         )

@@ -1,8 +1,7 @@
 """The base models: loaded by hub name or folder, or made tiny and random."""
 
-import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -26,8 +25,7 @@ def load_tokenizer(name: str, words: Iterable[str]) -> Any:
     """`words` make the vocabulary of a random language model."""
     if name == RANDOM:
         return word_tokenizer((word for word in words if word not in SPECIAL_TOKENS.values()), wraps=False)
-    with _quiet():
-        tokenizer = load_hugging_face(transformers.AutoTokenizer, name, "model.llm")
+    tokenizer = load_hugging_face(transformers.AutoTokenizer, name, "model.llm")
     if tokenizer.eos_token_id is None:
         raise InputError(f"config.model.llm={name!r} has no end token. Name a causal language model.")
     return tokenizer
@@ -105,15 +103,14 @@ def require_same(trained: Mapping[str, Any], present: Mapping[str, Any]) -> None
 
 def _load(loader: Any, name: str, key: str, dtype: torch.dtype, weights: bool) -> Any:
     """Without `weights`, the model is on the meta device, and only its config.json is read."""
-    with _quiet():
-        if not weights:
-            config = load_hugging_face(transformers.AutoConfig, name, key)
-            try:
-                with torch.device("meta"):
-                    return loader.from_config(config, dtype=dtype, trust_remote_code=False)
-            except ValueError as error:
-                raise InputError(f"config.{key}={name!r}: {str(error).splitlines()[0]}") from None
-        model, report = load_hugging_face(loader, name, key, dtype=dtype, output_loading_info=True)
+    if not weights:
+        config = load_hugging_face(transformers.AutoConfig, name, key)
+        try:
+            with torch.device("meta"):
+                return loader.from_config(config, dtype=dtype, trust_remote_code=False)
+        except ValueError as error:
+            raise InputError(f"config.{key}={name!r}: {str(error).splitlines()[0]}") from None
+    model, report = load_hugging_face(loader, name, key, dtype=dtype, output_loading_info=True)
     if lacking := sorted(weight for weight in report["missing_keys"] if not weight.endswith(_UNUSED_WEIGHTS)):
         raise InputError(
             f"config.{key}={name!r} lacks weights of a {type(model).__name__}: {listed(lacking, limit=3)}. "
@@ -127,7 +124,7 @@ def _load(loader: Any, name: str, key: str, dtype: torch.dtype, weights: bool) -
 
 def _random_whisper() -> WhisperFrames:
     config = transformers.WhisperConfig(
-        d_model=32, encoder_layers=1, encoder_attention_heads=2, encoder_ffn_dim=64, init_std=0.1
+        d_model=32, encoder_layers=1, encoder_attention_heads=2, encoder_ffn_dim=64, init_std=0.2
     )
     return WhisperFrames(transformers.models.whisper.modeling_whisper.WhisperEncoder(config))
 
@@ -143,14 +140,3 @@ def _random_wav2vec2() -> AnyFrames:
         num_conv_pos_embedding_groups=2,
     )
     return AnyFrames(transformers.Wav2Vec2Model(config), transformers.Wav2Vec2FeatureExtractor())
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """Transformers' table of unused weights would bury our notes; `_load` checks what matters in it."""
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)

@@ -137,7 +137,7 @@ def _measure(name: str, split: SpeechDataset, model: Salmonn, config: Any, data:
 def _frozen_parts(model: Salmonn, settings: Any, frozen_encoders: list[str]) -> list[str]:
     """The language model is frozen through `requires_grad`, since its LoRA weights train."""
     frozen = [f"encoders.{name}" for name in frozen_encoders]
-    frozen += ["norms", "qformer"] if settings.freeze_qformer else []
+    frozen += ["qformer"] if settings.freeze_qformer else []
     return frozen + (["projection"] if settings.freeze_projection else [])
 
 

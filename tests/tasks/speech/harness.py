@@ -1,0 +1,97 @@
+"""A tiny config, tiny base models in folders, and the parts of the loop that the task's tests need."""
+
+import json
+
+import torch
+import transformers
+
+import pipeline
+from pipeline import optim
+from pipeline.configs.speech import get_config
+from pipeline.core.task import Request
+from pipeline.data.tokenizers import word_tokenizer
+from pipeline.run import loading
+from pipeline.tasks.speech import build_task, demo
+from pipeline.tasks.speech.loading import load_data
+
+
+def tiny_config(root, preset="demo", **changes):
+    """Keys are written with two underscores for the dot."""
+    config = get_config(preset)
+    config.device = "cpu"
+    config.data.update(root=str(root), num_workers=0)
+    config.log.update(tensorboard=False, pictures=0)
+    if preset == "demo":
+        config.data.batch_size = 4
+    config.update_from_flattened_dict({key.replace("__", "."): value for key, value in changes.items()})
+    return config
+
+
+def load(root, request=None, **changes):
+    return load_data(tiny_config(root, **changes), request or Request())
+
+
+def build(root, request=None, **changes):
+    torch.manual_seed(0)
+    return build_task(tiny_config(root, **changes), request)
+
+
+def started(task, **options):
+    """A state in which LoRA already has an effect, so that all of its weights get gradients."""
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in task.model.named_parameters():
+        if "lora_B" in name:
+            weight.data.normal_(std=0.02, generator=generator)
+    state = pipeline.init_state(task, optim.sgd(0.1), **options)
+    loading.prepare(state)
+    return state
+
+
+def examples_of(task, indices, split="train"):
+    return [loading.read_example(task.splits[split], index) for index in indices]
+
+
+def batch_of(state, indices, split="train", bucketed=False):
+    collate = state.task.bucket_fn if bucketed else state.task.collate_fn
+    return loading.encode(state, collate(examples_of(state.task, indices, split)))
+
+
+def edit_records(path, change):
+    """`change` alters the list of records in place."""
+    content = json.loads(path.read_text())
+    change(content["annotation"])
+    path.write_text(json.dumps(content))
+
+
+def save_llm(folder, kind="llama", seed=0):
+    """A random language model that knows the demo's words, saved as a hub model is."""
+    prompts = [prompt for prompts in demo.PROMPTS.values() for prompt in prompts]
+    tokenizer = word_tokenizer([*demo.SOUNDS, "one two three", *prompts], wraps=True)
+    sizes = {
+        "vocab_size": len(tokenizer),
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    own = {
+        "llama": {"intermediate_size": 16, "tie_word_embeddings": True},
+        "gpt2": {"n_positions": 64, "bos_token_id": 2, "eos_token_id": 3},
+        "gemma2": {"intermediate_size": 16, "num_key_value_heads": 1, "final_logit_softcapping": 0.5},
+    }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(kind, initializer_range=0.3, **sizes, **own[kind])
+    llm = transformers.AutoModelForCausalLM.from_config(config)
+    llm.generation_config.update(no_repeat_ngram_size=1)  # A publisher's setting, which must not apply.
+    llm.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_whisper(folder):
+    sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
+    sizes = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sides.items()}
+    tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
+    torch.manual_seed(0)
+    config = transformers.WhisperConfig(d_model=16, vocab_size=4, init_std=0.1, **sizes, **tokens)
+    transformers.WhisperModel(config).save_pretrained(folder)
+    return str(folder)
