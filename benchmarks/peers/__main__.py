@@ -6,20 +6,20 @@ Each route has a process of its own, and they take turns, round by round. The ba
 empty compiler caches, and must reach the same losses; then the whole loops. It uses a GPU if there is one.
 """
 
-import contextlib
 import dataclasses
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from absl import app, flags
 
 from benchmarks.peers import arithmetic, report, routes
-from benchmarks.peers.pacing import Pacer, Round, Runner
+from benchmarks.peers.pacing import Job, interleave
 from benchmarks.peers.routes import OURS, ROUTES
 from benchmarks.peers.workloads import MODELS, Workload
 from pipeline.cli import take_overrides
@@ -40,37 +40,6 @@ CLOCK = flags.DEFINE_enum(
     "clock", "seconds", ["seconds", "cpu_seconds"], "On a busy machine, use one thread's CPU time."
 )
 
-Job = tuple[str, Callable[[Pacer], None]]
-"""(the route's name, what its process runs)"""
-
-
-def interleave(jobs: Mapping[str, Job], workload: Workload, caches: Path) -> dict[str, list[Round]]:
-    """Each job's rounds. One that fails is reported and left out."""
-    results: dict[str, list[Round]] = {}
-    with contextlib.ExitStack() as stack:
-        runners = {}
-        for label, (name, job) in jobs.items():
-            cache = caches / (ROUTES[name].cache or name)
-            cache.mkdir(parents=True, exist_ok=True)
-            # Inductor keeps its precompiled headers under TMPDIR.
-            environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TMPDIR": str(cache)}
-            runners[label] = Runner(job, workload.model.batches, environment, cache / f"{name}.log")
-            stack.callback(runners[label].close)
-            results[label] = []
-            _take_turn(label, runners, results)  # Warms up before the next process competes for the cores.
-        for number in range(workload.rounds):
-            for label in list(runners)[:: -1 if number % 2 else 1]:
-                _take_turn(label, runners, results)
-    return results
-
-
-def _take_turn(label: str, runners: dict[str, Runner], results: dict[str, list[Round]]) -> None:
-    try:
-        results[label].append(runners[label].round())
-    except RuntimeError as error:
-        print(f"{label} failed: {error}", file=sys.stderr)
-        del runners[label], results[label]
-
 
 def measure(workload: Workload, caches: Path) -> report.Measured:
     config = workload.config(compile=False)
@@ -79,9 +48,12 @@ def measure(workload: Workload, caches: Path) -> report.Measured:
     cold = [name for cache, name in first_users.items() if not (caches / cache).exists()]
     # This also fills the task's feature cache, which no route should pay for alone.
     step_flops = arithmetic.flops_per_step(workload)
-    steps = interleave(
-        {name: (name, partial(routes.train, name, workload, False)) for name in names}, workload, caches
-    )
+
+    def job(name: str, route: Callable[..., None], *arguments: Any) -> Job:
+        train = partial(route, name, workload, *arguments)
+        return Job(train, workload.model.batches, caches / (ROUTES[name].cache or name))
+
+    steps = interleave({name: job(name, routes.train, False) for name in names}, workload.rounds)
     measured = report.Measured(workload.model.batches, config.data.batch_size, CLOCK.value, steps, cold)
     measured.step_flops = step_flops
     measured.best_flops = arithmetic.best_flops_per_second(
@@ -91,9 +63,9 @@ def measure(workload: Workload, caches: Path) -> report.Measured:
         jobs: dict[str, Job] = {}
         for name in (name for name in steps if name != "jax"):
             if name in OURS:
-                jobs[f"{name} step"] = name, partial(routes.step_of_the_loop, name, workload)
-            jobs[name] = name, partial(routes.train, name, workload, True)
-        loops = interleave(jobs, workload, caches)
+                jobs[f"{name} step"] = job(name, routes.step_of_the_loop)
+            jobs[name] = job(name, routes.train, True)
+        loops = interleave(jobs, workload.rounds)
         measured.loop_steps = {name: loops.pop(f"{name} step") for name in OURS if f"{name} step" in loops}
         measured.loops = loops
     return measured

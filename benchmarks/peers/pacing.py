@@ -27,6 +27,7 @@ class Round:
     """Of the route's very first step, with whatever it compiles."""
     compiled: bool
     """Whether Inductor met a new graph in this round, which then says nothing about speed."""
+    start_mb: float
     peak_mb: float
     loss: float
     """The mean; NaN if the route reports none."""
@@ -41,7 +42,7 @@ class Pacer:
         self._connection, self._batches = connection, batches
         self._ticks, self._graphs, self._first_step = 0, 0, 0.0
         self._losses: list[Any] = []
-        self._started = self._cpu_started = 0.0
+        self._started = self._cpu_started = self._start_mb = 0.0
         self.wait_for_device: Callable[[], object] = _wait_for_cuda
 
     def ready(self) -> None:
@@ -49,6 +50,7 @@ class Pacer:
         if not self._connection.recv():
             raise Finished
         _reset_peak()
+        self._start_mb = _peak_mb()
         self._losses.clear()
         self._graphs = _graphs()
         self._started, self._cpu_started = time.perf_counter(), time.process_time()
@@ -65,7 +67,15 @@ class Pacer:
             )
             loss = sum(map(float, self._losses)) / len(self._losses) if self._losses else float("nan")
             self._connection.send(
-                Round(seconds, cpu_seconds, self._first_step, _graphs() > self._graphs, _peak_mb(), loss)
+                Round(
+                    seconds,
+                    cpu_seconds,
+                    self._first_step,
+                    _graphs() > self._graphs,
+                    self._start_mb,
+                    _peak_mb(),
+                    loss,
+                )
             )
             self.ready()
         self._ticks += 1
@@ -74,15 +84,42 @@ class Pacer:
         self._losses.append(loss)
 
 
-class Runner:
-    """`route(pacer)` in a new process. Make it, and it builds its model; each `round` gives it a turn."""
+@dataclass(frozen=True)
+class Job:
+    train: Callable[[Pacer], None]
+    batches: int
+    """Steps in a round."""
+    folder: Path
+    """For the compiler's cache, and for what the job prints."""
 
-    def __init__(
-        self, route: Callable[[Pacer], None], batches: int, environment: Mapping[str, str], log: Path
-    ) -> None:
+
+def interleave(jobs: Mapping[str, Job], rounds: int) -> dict[str, list[Round]]:
+    """Each job's warm-up round and `rounds` more. One that fails is reported and left out."""
+    results: dict[str, list[Round]] = {label: [] for label in jobs}
+    runners: dict[str, _Runner] = {}
+
+    def take_turn(label: str) -> None:
+        try:
+            results[label].append(runners[label].round())
+        except RuntimeError as error:
+            print(f"{label} failed: {error}", file=sys.stderr)
+            del runners[label], results[label]
+
+    with contextlib.ExitStack() as stack:
+        for label, job in jobs.items():
+            runners[label] = stack.enter_context(contextlib.closing(_Runner(job)))
+            take_turn(label)  # Before the next process competes for the cores.
+        for number in range(rounds):
+            for label in list(runners)[:: -1 if number % 2 else 1]:
+                take_turn(label)
+    return results
+
+
+class _Runner:
+    def __init__(self, job: Job) -> None:
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(route, theirs, batches, dict(environment), log))
+        self._process = context.Process(target=_serve, args=(job, theirs))
         self._process.start()
         theirs.close()
 
@@ -104,20 +141,15 @@ class Runner:
         self._process.kill()
 
 
-def _serve(
-    route: Callable[[Pacer], None],
-    connection: Connection,
-    batches: int,
-    environment: dict[str, str],
-    log: Path,
-) -> None:
-    os.environ.update(environment)
-    tempfile.tempdir = None
-    descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+def _serve(job: Job, connection: Connection) -> None:
+    job.folder.mkdir(parents=True, exist_ok=True)
+    # Inductor keeps its precompiled headers under TMPDIR.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["TMPDIR"] = tempfile.tempdir = str(job.folder)
+    descriptor = os.open(job.folder / "output.txt", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(descriptor, stream)
     try:
-        route(Pacer(connection, batches))
+        job.train(Pacer(connection, job.batches))
     except Finished:
         pass
     except Exception:

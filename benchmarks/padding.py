@@ -1,0 +1,51 @@
+"""The share of a training step's arithmetic that padding adds.
+
+    python -m benchmarks.padding --data=DATA
+
+It counts the forward pass's matrix products over one epoch, and compares with one example at a time.
+"""
+
+from pathlib import Path
+
+import torch
+from absl import app, flags
+
+from benchmarks.peers import arithmetic, workloads
+from benchmarks.peers.torch_peers import LossModule
+from benchmarks.peers.workloads import MODELS, Workload
+from pipeline.core.flat_tree import FlatTree
+from pipeline.run import loading
+
+DATA = flags.DEFINE_string(
+    "data", None, "The folder that holds sgg/vrd, kie/sroie and speech.", required=True
+)
+NAMES = flags.DEFINE_list("models", ["narrow", "kie", "speech"], "Of those in benchmarks/peers/workloads.py.")
+
+
+def flops_per_example(name: str, *, alone: bool = False, bucketed: bool = False) -> float:
+    overrides = [("data.batch_size", "1")] if alone else []
+    config = Workload(MODELS[name], Path(DATA.value).absolute(), overrides, rounds=0).config(bucketed)
+    task, state = workloads.build(config)
+    module, steps = LossModule(state, config), len(task.splits["train"]) // config.data.batch_size
+    by_shapes, total = {}, 0
+    for batch in loading.training_batches(state, config, range(steps), bucketed=bucketed):
+        shapes = FlatTree(batch).signature()
+        if shapes not in by_shapes:
+            with torch.no_grad(), arithmetic.counting() as counter:
+                module(batch)
+            by_shapes[shapes] = counter.get_total_flops()
+        total += by_shapes[shapes]
+    return total / (steps * config.data.batch_size)
+
+
+def main(_: list[str]) -> None:
+    for name in NAMES.value:
+        needed = flops_per_example(name, alone=True)
+        own, buckets = (1 - needed / flops_per_example(name, bucketed=bucketed) for bucketed in (False, True))
+        print(
+            f"{MODELS[name].config} on {MODELS[name].folder}: {own:.1%} uncompiled, {buckets:.1%} in buckets"
+        )
+
+
+if __name__ == "__main__":
+    app.run(main)
