@@ -105,7 +105,7 @@ def _demo() -> ConfigDict:
     config.model.update(whisper="tiny-random", llm="tiny-random")
     config.model.update(qformer_dim=32, qformer_ffn_dim=64, qformer_heads=2, qformer_layers=1, dropout=0.0)
     config.model.lora_rank = 16
-    config.train.update(epochs=9.0, eval_every_epochs=3.0, log_every=50)
+    config.train.update(epochs=7.0, eval_every_epochs=2.0, log_every=50)
     config.optim.update(lr=5e-3, groups=())
     config.monitor.decode = True
     config.predict.max_new_tokens = 8

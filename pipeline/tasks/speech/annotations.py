@@ -139,10 +139,10 @@ def _each(readers: Iterable[Callable[[], Utterance]]) -> list[Utterance]:
 
 
 def clean_text(value: Any, name: str) -> str:
-    """Stripped, with composed accents and plain line ends. It may be empty; a number is taken as written."""
-    if isinstance(value, bool) or not isinstance(value, str | int | float) or value != value:
+    """Stripped, with composed accents and plain spaces and line ends. It may be empty, or a whole number."""
+    if isinstance(value, bool) or not isinstance(value, str | int):
         raise InputError(f"{name} should be some text, not {reprlib.repr(value)}.")
-    text = unicodedata.normalize("NFC", str(value).replace("\r\n", "\n").strip())
+    text = unicodedata.normalize("NFC", str(value).replace("\r\n", "\n").replace("\xa0", " ").strip())
     if len(text) > MAX_TEXT_CHARACTERS:
         raise InputError(f"{name} has {len(text):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}.")
     try:

@@ -150,7 +150,8 @@ def _pretrained(model: Salmonn, settings: Any) -> list[str]:
 
 
 def _memory_note(model: Salmonn, freeze: list[str]) -> str:
-    trained, frozen = [], []
+    trained: list[torch.Tensor] = []
+    frozen: list[torch.Tensor] = []
     for name, weight in model.named_parameters():
         (trained if weight.requires_grad and not patterns.matches(name, freeze) else frozen).append(weight)
     counts = [sum(map(torch.numel, weights)) for weights in (trained, frozen)]

@@ -34,6 +34,7 @@ def test_files_as_people_save_them_are_the_same_data(demo_root, root):
     def untidy(records):
         for record in records:
             record.update(path=record["path"].replace("/", "\\").upper(), text=f" {record['text']}\r\n")
+            record["text"] = record["text"].replace(" ", "\xa0")
             record.update({"Q": None, "expand_wav": None} | record)
             record["task"] = None if record["task"] == "asr" else record["task"]
 
