@@ -87,11 +87,11 @@ def _small() -> ConfigDict:
 
 def _demo() -> ConfigDict:
     config = _small()
-    config.data.update(demo_drives=24, frame_rate=5.0, horizon_seconds=4.0, anchors=9, anchor_power=1.0)
-    config.data.update(clip_frames=12, window_frames=4, batch_size=8)
-    config.model.update(backbone="test_resnet", backbone_weights="random", image_width=64, image_height=32)
-    config.model.update(hidden_dim=32, head_dim=64)
-    config.train.update(steps=450, eval_every=150)
+    config.data.update(demo_drives=32, frame_rate=5.0, horizon_seconds=4.0, anchors=9, anchor_power=1.0)
+    config.data.update(clip_frames=8, window_frames=2, batch_size=16)
+    config.model.update(backbone="test_resnet", backbone_weights="random", image_width=48, image_height=24)
+    config.model.update(hidden_dim=32, head_dim=64, modes=2, regression_weight=4.0)
+    config.train.update(steps=480, eval_every=240)
     config.optim.update(lr=5e-3)
     config.log.pictures = 2
     return config

@@ -76,15 +76,18 @@ class View:
 
     def __call__(self, image: Image.Image) -> np.ndarray:
         """uint8 [height, width, 3]. What lies outside the frame is black."""
+        box = None
         if self.camera:
-            (left, top), (right, bottom) = self.corners(image.size)[[0, 2]].round().astype(int).tolist()
+            left, top, right, bottom = self.corners(image.size)[[0, 2]].flatten().tolist()
             is_level = not (self.camera.pitch or self.camera.yaw)
-            if is_level and 0 <= left < right <= image.width and 0 <= top < bottom <= image.height:
-                image = image.crop((left, top, right, bottom))
+            if not (is_level and 0 <= left < right <= image.width and 0 <= top < bottom <= image.height):
+                warp = _warp(self.camera, image.size).flatten()[:8].tolist()
+                image = image.transform(_VIEW_SIZE, Image.Transform.PERSPECTIVE, warp)
+            elif (round(right - left), round(bottom - top)) == _VIEW_SIZE:
+                image = image.crop((left, top, right, bottom))  # The nearest pixels, as in the reference.
             else:
-                warp = _warp(self.camera, image.size)
-                image = image.transform(_VIEW_SIZE, Image.Transform.PERSPECTIVE, warp.flatten()[:8].tolist())
-        return np.asarray(image.resize(self.size, Image.Resampling.BILINEAR))
+                box = left, top, right, bottom
+        return np.asarray(image.resize(self.size, Image.Resampling.BILINEAR, box))
 
     def corners(self, size: tuple[int, int]) -> np.ndarray:
         """[4, 2]: where the view lies in a frame of this size, clockwise from the top left."""

@@ -86,6 +86,10 @@ class Drive:
             velocities = (poses.velocities[frames, None] @ axes[frames])[:, 0].astype(np.float32)
         return Targets(labels.trajectories(poses.positions, axes, frames, self.timing.offsets()), velocities)
 
+    def annotations(self) -> bytes:
+        poses = read_poses(self.video.parent)
+        return poses.positions.tobytes() + poses.orientations.tobytes()
+
     def projection(self, size: tuple[int, int]) -> np.ndarray:
         return self.camera.projection(size)
 

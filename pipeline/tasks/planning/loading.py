@@ -1,7 +1,6 @@
 """From the config and the request to the segments that the task works on."""
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -130,9 +129,7 @@ def _survey(splits: Mapping[str, Sequence[Segment]]) -> tuple[str, np.ndarray, n
         for segment in segments:
             if (targets := segment.targets()) is None:
                 continue
-            # In centimetres, since the last bits of a label depend on the machine.
-            ends = np.round(targets.labels[:, -1].sum(0, dtype=np.float64) * 100).astype(int).tolist()
-            hashed.update(json.dumps([name, targets.labels.shape, ends]).encode())
+            hashed.update(f"{name} {targets.labels.shape}".encode() + segment.annotations())
             if name == "train":
                 mean = mean + targets.labels.sum(0, dtype=np.float64) / frames
                 sample.append(targets.labels[:: 1 + frames // _SAMPLED_LABELS].copy())

@@ -47,6 +47,9 @@ class Scene:
     def targets(self) -> Targets | None:
         return None if self.labels is None else Targets(self.labels)
 
+    def annotations(self) -> bytes:
+        return b"" if self.labels is None else self.labels.tobytes()
+
     def projection(self, size: tuple[int, int]) -> np.ndarray:
         return self.camera.projection(size) if self.own_projection is None else self.own_projection
 

@@ -41,5 +41,8 @@ class Segment(Protocol):
     def targets(self) -> Targets | None:
         """None in prediction."""
 
+    def annotations(self) -> bytes:
+        """The numbers that the labels come from, as read. Computed ones may differ between machines."""
+
     def projection(self, size: tuple[int, int]) -> np.ndarray:
         """[3, 4], from road coordinates to the pixels of a frame of this size."""

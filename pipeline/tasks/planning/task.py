@@ -38,7 +38,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         )
     if request.mode not in ("train", "check"):
         splits.pop("train", None)
-    baselines = {"mean": partial(inference.mean_baseline, mean=data.mean)}
+    baselines = {"mean trajectory": partial(inference.mean_baseline, mean=data.mean)}
     if data.has_velocities:
         baselines["constant velocity"] = partial(inference.constant_velocity_baseline, seconds=data.seconds)
     by_id = {segment.id: segment for segment in data.splits.get("predict", ())}
