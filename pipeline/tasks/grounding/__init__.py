@@ -1,0 +1,5 @@
+"""Language-grounded object detection. docs/grounding.md is its manual."""
+
+from pipeline.tasks.grounding.task import build_task
+
+__all__ = ["build_task"]

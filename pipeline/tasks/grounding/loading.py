@@ -1,0 +1,216 @@
+"""From the config and the request to the samples that the task works on."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from pipeline.core.errors import InputError, listed
+from pipeline.core.task import Request
+from pipeline.data import records
+from pipeline.data.files import existing_path, find_path, list_files, portable
+from pipeline.data.images import IMAGE_SUFFIXES, image_size
+from pipeline.data.records import Tally
+from pipeline.data.roots import data_root
+from pipeline.data.splits import is_split
+from pipeline.tasks.grounding import demo, formats, wording
+from pipeline.tasks.grounding.formats.common import read_caption
+from pipeline.tasks.grounding.placing import place
+from pipeline.tasks.grounding.samples import Category, ClassList, Sample, make_sample
+from pipeline.tasks.grounding.splits import Corpus, Splits, complete_splits, read_corpus
+
+_SPLIT_KEYS = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class Data:
+    categories: list[Category]
+    overrides: Mapping[str, Sequence[str]]
+    """What `data.class_prompts` says."""
+    splits: Splits
+    image_folder: Path
+    notes: list[str]
+
+
+def load_data(config: Any, request: Request) -> Data:
+    """Every sample has its image and that image's size, and its labels in one class list."""
+    assets, tally = request.assets, Tally()
+    trained = [Category(*entry) for entry in assets["classes"]] if assets else []
+    if assets and request.mode == "export":
+        return Data(trained, assets["overrides"], {}, Path(), [])
+    count = config.data.demo_images
+    write_demo = partial(demo.write_scenes, images=count) if count else None
+    root = data_root(config, request, f"grounding-v{demo.VERSION}-{count}", write_demo)
+    folder = root if root.is_dir() else root.parent
+    if request.mode == "predict" and not formats.find(root):
+        corpus = Corpus("images", trained, _bare_images(root, len(trained)), {}, [])
+        splits = {"predict": corpus.samples}
+    else:
+        corpus, splits = _read_annotated(root, config, request, trained, tally)
+        folder = _image_folder(root, config.data.images, optional=request.data is not None)
+        samples = list(dict.fromkeys(sample for members in splits.values() for sample in members))
+        placed = dict(zip(samples, place(samples, folder, tally), strict=True))
+        splits = {name: [placed[sample] for sample in members] for name, members in splits.items()}
+    categories, notes = corpus.categories, list(corpus.notes)
+    if request.mode == "predict":
+        categories, splits["predict"] = _ask(config.predict, splits["predict"], categories, notes)
+    _check_splits(splits, root, tally)
+    known = ClassList(trained)
+    new = [name for _, name in categories if assets and name not in known]
+    tally.add("Classes that the model was not trained on", listed(new), len(new))
+    overrides = _overrides(config.data.class_prompts, root, categories, trained, assets)
+    notes = [*_describe(root, corpus.format, categories, splits), *notes, *tally.lines()]
+    return Data(categories, overrides, splits, folder, notes)
+
+
+def digest(data: Data) -> str:
+    """Identifies the annotations by content, wherever they lie and however they are saved."""
+    hashed = hashlib.sha256(json.dumps(wording.wordings(data.categories, data.overrides)).encode())
+    for name, samples in data.splits.items():
+        for s in samples:
+            about = [name, portable(s.name).stem, s.size, s.caption, s.phrases, s.queries, len(s.classes)]
+            columns = (s.boxes, s.labels, s.crowd, s.difficult)
+            hashed.update(json.dumps(about).encode() + b"".join(column.tobytes() for column in columns))
+    return hashed.hexdigest()[:32]
+
+
+def _read_annotated(
+    root: Path, config: Any, request: Request, trained: Sequence[Category], tally: Tally
+) -> tuple[Corpus, Splits]:
+    keys = {key: config.data[key] for key in ("format", *_SPLIT_KEYS)}
+    everything = "predict" if request.mode == "predict" else "all" if request.split == "all" else None
+    if request.data is not None:  # The keys were written for the training folder, and may not fit this one.
+        if keys["format"] not in formats.find(root):
+            keys["format"] = "auto"
+        for key in _SPLIT_KEYS:
+            if not all(find_path(root, name) for name in keys[key].split(",")):
+                keys[key] = ""
+    whole = bool(everything and request.assets)
+    corpus = read_corpus(root, keys, trained, tally, whole=whole)
+    splits = {everything: corpus.samples} if everything else {}
+    if whole:
+        return corpus, splits
+    complete = complete_splits(corpus, keys, config.data.val_fraction, tally)
+    if request.mode in ("train", "check", "export"):
+        if "train" not in complete:
+            raise InputError(
+                f"{root} has no training split (it has: {listed(complete) or 'none'}). Name its annotations "
+                "in config.data.train."
+            )
+        return corpus, complete
+    kind = request.split or "val"
+    splits = splits or {name: samples for name, samples in complete.items() if is_split(name, kind)}
+    if not splits:
+        raise InputError(
+            f"{root} has no {kind} split, only {listed(complete)}. --split=all scores all of it."
+        )
+    # Without a run to open, the words of an encoder that started from scratch come from the training split.
+    return corpus, splits if request.assets or "train" not in complete else {
+        "train": complete["train"],
+        **splits,
+    }
+
+
+def _image_folder(root: Path, written: str, optional: bool) -> Path:
+    folder = root if root.is_dir() else root.parent
+    if written.lower() not in ("", "auto"):
+        if found := find_path(folder, written):
+            return found
+        if not optional or Path(written).expanduser().exists():
+            return existing_path(written, "config.data.images")
+    # COCO and VOC keep their images beside the folder of annotations.
+    beside = folder.absolute().name.lower() == "annotations" and not list_files(folder, IMAGE_SUFFIXES)
+    return folder.absolute().parent if beside else folder
+
+
+def _bare_images(root: Path, classes: int) -> list[Sample]:
+    paths = [root] if root.is_file() else list_files(root, IMAGE_SUFFIXES, recursive=True)
+    if not paths or paths[0].suffix.lower() not in IMAGE_SUFFIXES:
+        raise InputError(f"--data: {root} is not an image or annotations, and holds neither.")
+    names = [path.relative_to(root if root.is_dir() else root.parent).as_posix() for path in paths]
+    ids = [records.identifier(path.stem.strip() or path.name, str(path)) for path in paths]
+    uses, asked = Counter(ids), tuple(range(classes))
+    return [
+        replace(
+            make_sample(root, own if uses[own] == 1 else name, name, image_size(path)),
+            image=path,
+            classes=asked,
+        )
+        for own, name, path in zip(ids, names, paths, strict=True)
+    ]
+
+
+def _ask(
+    predict: Any, samples: list[Sample], categories: list[Category], notes: list[str]
+) -> tuple[list[Category], list[Sample]]:
+    """The classes and samples, with `predict.classes` or `predict.caption` in place of their own prompts."""
+    if predict.classes and predict.caption:
+        raise InputError("config.predict.classes and config.predict.caption are both set. Keep one.")
+    if not (predict.classes or predict.caption):
+        return categories, samples
+    prompt: dict[str, Any] = {"caption": None, "phrases": (), "queries": (), "classes": ()}
+    if predict.caption:
+        with records.located("config.predict.caption"):
+            written = read_caption(predict.caption)
+        caption, queries = wording.split_caption(written)
+        prompt |= {"caption": caption, "queries": tuple(queries)}
+        categories = []
+        phrases = " | ".join(caption[start:end] for [(start, end)] in queries)
+        notes.append(f"Phrases to find: {phrases}" + ("" if "[" in written else " ([brackets] mark others)"))
+    else:
+        known = ClassList(categories)  # A class that is known keeps its id.
+        named = [(known.add(name), name) for name in wording.read_class_names(predict.classes)]
+        categories = ClassList([Category(known.categories[at].id, name) for at, name in named]).categories
+        prompt["classes"] = tuple(range(len(categories)))
+    once = {sample.image: sample for sample in reversed(samples)}
+    return categories, [replace(s.keeping(slice(0)), **prompt) for s in samples if once[s.image] is s]
+
+
+def _overrides(
+    written: str, root: Path, categories: list[Category], trained: list[Category], assets: Any
+) -> Mapping[str, Sequence[str]]:
+    if assets and written == assets["class_prompts"]:
+        return assets["overrides"]
+    if not written:
+        return {}
+    listing = written.lstrip().startswith("[")
+    classes = categories if listing else ClassList([*categories, *trained]).categories
+    return wording.read_class_prompts(written, root if root.is_dir() else root.parent, classes)
+
+
+def _check_splits(splits: Splits, root: Path, tally: Tally) -> None:
+    trained_on = {sample.image for sample in splits.get("train", ())}
+    for name, samples in splits.items():
+        if not samples:
+            raise InputError(f"{root}: the split {name} has no images.")
+        if any(not (sample.caption or sample.classes) for sample in samples):
+            remedy = (
+                "Set config.predict.classes or config.predict.caption." if name == "predict" else "Add some."
+            )
+            raise InputError(f"{root}: there are no classes to look for in the split {name}. {remedy}")
+        if name not in ("predict", "test") and not any(sample.trainable.any() for sample in samples):
+            raise InputError(f"{root}: the split {name} has no usable box. --mode=predict needs no labels.")
+        if name not in ("train", "all"):
+            tally.add(
+                f"Examples of {name} whose image is trained on",
+                count=sum(s.image in trained_on for s in samples),
+            )
+
+
+def _describe(root: Path, name: str, categories: Sequence[Category], splits: Splits) -> list[str]:
+    names = f": {listed(category.name for category in categories)}" if categories else ""
+    lines = [f"Read {root} as {name}, with {len(categories):,} classes{names}."]
+    for split, samples in splits.items():
+        parts = [f"{len({sample.image for sample in samples}):,} images"]
+        if captions := sum(bool(sample.caption) for sample in samples):
+            parts.append(f"{captions:,} captions, {sum(len(sample.queries) for sample in samples):,} phrases")
+        if split != "predict":
+            parts.append(f"{sum(len(sample.boxes) for sample in samples):,} boxes")
+            if empty := sum(not len(sample.boxes) for sample in samples):
+                parts.append(f"{empty:,} examples with no box, which are kept")
+        lines.append(f"{split}: {', '.join(parts)}")
+    return lines
