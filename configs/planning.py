@@ -91,7 +91,7 @@ def _demo() -> ConfigDict:
     config.data.update(clip_frames=8, window_frames=2, batch_size=16)
     config.model.update(backbone="test_resnet", backbone_weights="random", image_width=48, image_height=24)
     config.model.update(hidden_dim=32, head_dim=64, modes=2, regression_weight=4.0)
-    config.train.update(steps=480, eval_every=240)
+    config.train.update(steps=440, eval_every=220)
     config.optim.update(lr=5e-3)
     config.log.pictures = 2
     return config

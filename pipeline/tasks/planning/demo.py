@@ -15,7 +15,7 @@ from pipeline.data.video import write_video
 from pipeline.tasks.planning import comma
 from pipeline.tasks.planning.camera import Camera
 
-VERSION = 1
+VERSION = 2
 SIZE = 160, 120
 
 _EARTH_OFFSET = np.array([-2.7e6, -4.3e6, 3.9e6])  # As large as real coordinates, to need float64.
@@ -97,8 +97,8 @@ def _write_split(data: Any, folder: Path, split: str, numbers: Iterable[int]) ->
 
 def _road(random: np.random.RandomState, length: float) -> _Road:
     distances = np.arange(0, length, _SPACING_METRES)
-    waves = distances[:, None] / random.uniform((160, 260), (260, 500)) + random.rand(2)
-    curvatures = 0.006 * np.sin(2 * np.pi * waves).sum(1)
+    waves = distances[:, None] / random.uniform((150, 250), (250, 500)) + random.rand(2)
+    curvatures = np.sin(2 * np.pi * waves) @ (0.008, 0.003)  # Unequal, so that they never cancel for long.
     headings = random.uniform(0, 2 * np.pi) + curvatures.cumsum() * _SPACING_METRES
     return _Road(distances, curvatures, headings, np.exp(1j * headings).cumsum() * _SPACING_METRES)
 
