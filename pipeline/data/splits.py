@@ -1,13 +1,16 @@
 """Which files hold which split, and a validation split for data that has none."""
 
+import copy
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pipeline.core.errors import InputError, did_you_mean
+from pipeline.core.task import Request
 from pipeline.data.files import children, find_path
+from pipeline.data.records import Tally
 
 T = TypeVar("T")
 
@@ -23,6 +26,16 @@ def split_of(name: str) -> str | None:
     words = set(re.findall("[a-z]+", name.lower()))
     splits = [split for split, spellings in _WORDS.items() if words & spellings]
     return splits[0] if len(splits) == 1 else None
+
+
+def keys_for(root: Path, data: Any, request: Request) -> Any:
+    """A copy of `config.data`. The split files that it names are passed over if `--data` lacks them."""
+    keys = copy.deepcopy(data)
+    for split in _WORDS if request.data else ():
+        names = [name for name in keys[split].split(",") if name.strip().lower() != "none"]
+        if not all(find_path(root, name) for name in names):
+            keys[split] = ""
+    return keys
 
 
 def named_files(root: Path, data: Any) -> dict[str, Path]:
@@ -74,6 +87,30 @@ def in_order(splits: Mapping[str, T]) -> dict[str, T]:
 def is_split(name: str, kind: str) -> bool:
     """Whether the split `name` is of that kind: "val/night" is a "val"."""
     return name.split("/")[0] == kind
+
+
+def lacks_validation(names: Collection[str], data: Any) -> bool:
+    """Whether a validation split has to be carved from train, given the splits that the data has."""
+    return "train" in names and not data["val"].strip() and not any(is_split(name, "val") for name in names)
+
+
+def with_validation(
+    splits: Mapping[str, list[T]], data: Any, key_fn: Callable[[T], str], tally: Tally, things: str
+) -> dict[str, list[T]]:
+    """The splits, and `data.val_fraction` of train carved out. `things` names the items, as in "Images"."""
+    train, val = carve_validation(splits["train"], data["val_fraction"], key_fn)
+    tally.add(f"{things} carved from train for validation (config.data.val_fraction)", count=len(val))
+    return in_order({**splits, "train": train, "val": val})
+
+
+def count_leaks(
+    splits: Mapping[str, Sequence[T]], keys_fn: Callable[[T], Iterable[Hashable]], tally: Tally, what: str
+) -> None:
+    """Counts each split's items that share a key with a training item. `what` has {} for the split."""
+    trained = {key for item in splits.get("train", ()) for key in keys_fn(item)}
+    for name, items in splits.items():
+        if name not in ("train", "all"):
+            tally.add(what.format(name), count=sum(not trained.isdisjoint(keys_fn(item)) for item in items))
 
 
 def carve_validation(

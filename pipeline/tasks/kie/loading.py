@@ -8,15 +8,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from pipeline.core.errors import InputError, did_you_mean, listed
 from pipeline.core.task import Request
 from pipeline.data.files import find_path, folded
 from pipeline.data.images import image_size
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
-from pipeline.data.splits import carve_validation, in_order, is_split
+from pipeline.data.splits import count_leaks, keys_for, lacks_validation, with_validation
 from pipeline.tasks.kie import demo, formats, report
 from pipeline.tasks.kie.documents import Document, cut_texts, in_reading_order
 from pipeline.tasks.kie.metrics import OVERALL
@@ -85,12 +83,9 @@ def digest(data: Data) -> str:
 
 def _data_keys(root: Path, config: Any, request: Request) -> Any:
     """`config.data`, less what describes only the training folder when `--data` names another."""
-    data = ConfigDict(config.data.to_dict())
+    data = keys_for(root, config.data, request)
     if request.data and find_path(root, *IMAGE_FOLDERS):
         data.images = "auto"
-    for split in ("train", "val", "test") if request.data else ():
-        if not all(find_path(root, name) for name in data[split].split(",")):
-            data[split] = ""
     return data
 
 
@@ -102,7 +97,10 @@ def _requested_splits(root: Path, data: Any, request: Request, tally: Tally) -> 
         wanted = {"all": find_entries(root, data)}
     if wanted and request.assets:
         return wanted
-    splits = _with_validation(read_splits(root, data, tally), data, tally)
+    splits = read_splits(root, data, tally)
+    count_leaks(splits, lambda entry: [entry], tally, "Documents of {} that are also trained on")
+    if lacks_validation(splits, data):
+        splits = with_validation(splits, data, lambda entry: entry.boxes.stem, tally, "Documents")
     if not request.assets and "train" not in splits:
         raise InputError(f"{root} has no training documents. Name their list in config.data.train.")
     if request.mode != "eval":
@@ -112,17 +110,6 @@ def _requested_splits(root: Path, data: Any, request: Request, tally: Tally) -> 
     if not wanted:
         raise InputError(f"{root} has the splits {listed(splits)}, but no {kinds[0]}. Use --split=all.")
     return wanted if request.assets else {"train": splits["train"], **wanted}
-
-
-def _with_validation(splits: Splits, data: Any, tally: Tally) -> Splits:
-    trained = set(splits.get("train", ()))
-    for name in splits.keys() - {"train"}:
-        tally.add(f"Documents of {name} that are also trained on", count=len(trained & set(splits[name])))
-    if not trained or data.val.strip() or any(is_split(name, "val") for name in splits):
-        return splits
-    train, val = carve_validation(splits["train"], data.val_fraction, lambda entry: entry.boxes.stem)
-    tally.add("Documents carved from train for validation (config.data.val_fraction)", count=len(val))
-    return in_order(splits | {"train": train, "val": val})
 
 
 def _tagging(config: Any, entries: Sequence[Entry], trained_with: str | None) -> str:

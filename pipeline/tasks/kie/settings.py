@@ -1,9 +1,8 @@
 """Checks of the information extraction keys of a config, made before any data is read."""
 
-import math
 from typing import Any
 
-from pipeline.data.settings import Range, check_keys, check_multiple
+from pipeline.data.settings import Range, at_least, below_one, between, check_keys, check_multiple
 from pipeline.tasks.kie.alignment import ALIGNMENTS
 from pipeline.tasks.kie.appearance import POOLINGS
 from pipeline.tasks.kie.documents import ORDERS
@@ -20,23 +19,19 @@ _CHOICES = {
     "model.roi_pooling": POOLINGS,
 }
 _RANGES: list[Range] = [
-    (
-        "1 or more",
-        lambda value: value >= 1,
+    at_least(
+        1,
         "data.max_boxes data.max_box_chars data.buckets data.batch_size model.hidden_dim model.ffn_dim "
         "model.heads model.roi_channels model.pooler_resolution model.learning_dim model.graph_dim "
         "model.graph_layers model.lstm_dim model.lstm_layers",
     ),
-    (
-        "0 or more",
-        lambda value: 0 <= value < math.inf,
+    at_least(
+        0,
         "data.demo_documents model.max_words model.encoder_layers model.eta model.gamma "
         "model.graph_loss_weight",
     ),
-    ("from 64 to 4096", lambda value: 64 <= value <= 4096, "model.image_width model.image_height"),
-    (
-        "at least 0 and below 1",
-        lambda value: 0 <= value < 1,
+    between(64, 4096, "model.image_width model.image_height"),
+    below_one(
         "data.char_dropout data.word_dropout data.box_jitter model.dropout predict.min_confidence",
     ),
 ]

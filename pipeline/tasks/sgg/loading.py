@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Request
 from pipeline.data import records
@@ -17,7 +15,7 @@ from pipeline.data.files import find_path, list_files, portable
 from pipeline.data.images import IMAGE_SUFFIXES
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
-from pipeline.data.splits import is_split
+from pipeline.data.splits import is_split, keys_for
 from pipeline.tasks.sgg import demo, formats
 from pipeline.tasks.sgg.detections import DetectionFilter, detection_files, read_detections
 from pipeline.tasks.sgg.detector import Detector
@@ -87,17 +85,14 @@ def _stored_vocabulary(assets: Mapping[str, Any]) -> Vocabulary:
 
 def _data_keys(root: Path, config: Any, request: Request) -> Any:
     """`config.data`, without what describes only the training folder when `--data` names another."""
-    data = ConfigDict(config.data.to_dict())
+    data = keys_for(root, config.data, request)
     if request.data is not None:
         if formats.detect(root, data.format) is None:
             data.format = "auto"
-        for key in ("train", "val", "test", "images"):
-            names = [
-                name for name in data[key].split(",") if name.strip().lower() not in ("", "auto", "none")
-            ]
-            exists = all(find_path(root, name) or (key == "images" and Path(name).is_dir()) for name in names)
-            if not exists or (request.mode == "predict" and key != "images"):
-                data[key] = ""
+        if data.images.lower() != "none" and not (find_path(root, data.images) or Path(data.images).is_dir()):
+            data.images = "auto"
+        if request.mode == "predict":
+            data.update(train="", val="", test="")
     return data
 
 

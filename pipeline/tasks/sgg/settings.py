@@ -1,11 +1,10 @@
 """Checks of the scene graph keys of a config, made before any data is read."""
 
-import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from pipeline.core.errors import InputError
-from pipeline.data.settings import check_keys, check_multiple
+from pipeline.data.settings import Range, at_least, below_one, between, check_keys, check_multiple
 from pipeline.tasks.sgg.formats import FORMATS
 from pipeline.tasks.sgg.model import HEADS
 
@@ -16,26 +15,22 @@ _CHOICES: dict[str, Collection[str]] = {
     "model.head": HEADS,
     "data.format": ("auto", *FORMATS),
 }
-_RANGES: list[tuple[str, Callable[[float], bool], str]] = [
-    (
-        "1 or more",
-        lambda value: value >= 1,
+_RANGES: list[Range] = [
+    at_least(
+        1,
         "model.levels model.pooler_resolution model.roi_channels model.mlp_dim model.geometry_dim "
         "model.embed_dim model.hidden_dim model.ffn_dim model.heads model.num_decoder "
         "data.pairs_per_image data.max_detections data.max_boxes data.buckets data.batch_size "
         "predict.top_k",
     ),
-    (
-        "0 or more",
-        lambda value: 0 <= value < math.inf,
+    at_least(
+        0,
         "model.map_channels model.sampling_ratio model.object_layers model.edge_layers "
         "model.logit_adjustment model.detector_size data.demo_images data.cache_gb",
     ),
-    ("from 32 to 4096", lambda value: 32 <= value <= 4096, "model.image_size"),
+    between(32, 4096, "model.image_size"),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "model.rho model.beta data.positive_fraction"),
-    (
-        "at least 0 and below 1",
-        lambda value: 0 <= value < 1,
+    below_one(
         "model.dropout model.appearance_dropout data.box_jitter data.match_iou data.min_score",
     ),
 ]

@@ -12,7 +12,14 @@ from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data import records
 from pipeline.data.files import find_path, folded, list_files, portable
 from pipeline.data.records import Tally
-from pipeline.data.splits import carve_validation, in_order, is_split, split_files, split_of
+from pipeline.data.splits import (
+    count_leaks,
+    in_order,
+    lacks_validation,
+    split_files,
+    split_of,
+    with_validation,
+)
 from pipeline.data.text import read_lines
 from pipeline.tasks.sgg import formats
 from pipeline.tasks.sgg.scenes import Annotations, Scene, Source
@@ -77,19 +84,11 @@ def complete_splits(corpus: Corpus, data: Any, tally: Tally) -> Splits:
     train = [scene for scene in splits.pop("train", []) if _has_pair(scene)]
     idle = len(corpus.splits.get("train", [])) - len(train)
     tally.add("Training images left out for having no relation between two boxes", count=idle)
-    in_train = set(train)
-    for name, scenes in splits.items():
-        tally.add(
-            f"Images of {name} that are also trained on", count=sum(scene in in_train for scene in scenes)
-        )
-    if train and not data.val.strip() and not any(is_split(name, "val") for name in splits):
-        train, splits["val"] = carve_validation(
-            train, data.val_fraction, lambda scene: portable(scene.name).name
-        )
-        tally.add(
-            "Images carved from train for validation (config.data.val_fraction)", count=len(splits["val"])
-        )
-    return in_order({"train": train, **splits} if train else splits)
+    splits = in_order({"train": train, **splits} if train else splits)
+    count_leaks(splits, lambda scene: [scene], tally, "Images of {} that are also trained on")
+    if lacks_validation(splits, data):
+        return with_validation(splits, data, lambda scene: portable(scene.name).name, tally, "Images")
+    return splits
 
 
 def without_repeats(scenes: Iterable[Scene], tally: Tally) -> list[Scene]:
