@@ -43,7 +43,8 @@ def read_images(document: Any, make: Callable[[Any, str, tuple[int, int]], T]) -
             image_id = id_field(record, "id")
             if image_id in images:
                 raise InputError(f"the image id {image_id!r} is used twice.")
-            name = records.text(records.field(record, "file_name"), "file_name")
+            key = "coco_url" if "coco_url" in record and "file_name" not in record else "file_name"  # LVIS
+            name = records.text(records.field(record, key), key)
             images[image_id] = make(record, name, read_size(record))
     return images
 

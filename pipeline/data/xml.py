@@ -27,7 +27,7 @@ def read_xml(path: Path, max_bytes: int = MAX_XML_BYTES) -> Element:
         raise InputError(f"{path} declares XML entities, which are not read. Remove its DOCTYPE.") from None
     except ParseError as error:
         line = error.position[0] + text.count("\n", 0, len(text) - len(body))
-        raise InputError(f"{path}, line {line}: not valid XML ({error.msg.partition(':')[0]}).") from None
+        raise InputError(f"{path}, line {line}: not valid XML ({str(error).partition(':')[0]}).") from None
 
 
 def _decoded(path: Path, max_bytes: int) -> str:

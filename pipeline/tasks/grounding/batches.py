@@ -57,7 +57,7 @@ def collate(
     for example, view, pixels in zip(examples, views, images, strict=True):
         if view.canvas != canvas:
             pixels[:] = FILL
-        pixels[: view.canvas[1], : view.canvas[0]] = view.paint(example.image)
+        pixels[: view.canvas[1], : view.canvas[0]] = np.asarray(view.paint(example.image))
         targets = targets_of(example.sample, example.prompt, view)
         rows.append(anchor_targets(targets, torch.from_numpy(example.prompt.positive), grid, canvas))
 

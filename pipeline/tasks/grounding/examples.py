@@ -49,7 +49,7 @@ def targets_of(sample: Sample, prompt: Prompt, view: View) -> Targets:
     shown, rows = np.nonzero(
         (sample.labels[:, None] == prompt.labels) & (visible & sample.trainable)[:, None]
     )
-    named = prompt.positive.any(1)[rows]
+    named = prompt.positive[rows].any(1)
     return Targets(inclusive(boxes[shown[named]]), torch.from_numpy(rows[named]), int((~named).sum()))
 
 

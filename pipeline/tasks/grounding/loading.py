@@ -55,6 +55,12 @@ def load_data(config: Any, request: Request) -> Data:
         samples = list(dict.fromkeys(sample for members in splits.values() for sample in members))
         placed = dict(zip(samples, place(samples, folder, tally), strict=True))
         splits = {name: [placed[sample] for sample in members] for name, members in splits.items()}
+        if request.mode == "predict" and root.is_dir():
+            annotated = {sample.image for sample in placed.values()}
+            for path in list_files(folder, IMAGE_SUFFIXES, recursive=True):
+                tally.add(
+                    "Images left out, as the annotations lack them", path.name, int(path not in annotated)
+                )
     categories, notes = corpus.categories, list(corpus.notes)
     if request.mode == "predict":
         categories, splits["predict"] = _ask(config.predict, splits["predict"], categories, notes)

@@ -94,7 +94,7 @@ def summarize_fn(totals: Mapping[str, Any], *, categories: Sequence[Category]) -
         [
             "(phrases)" if label == _PHRASES else categories[label].name,
             count,
-            *map(by_class[label].get, shown),
+            *(by_class[label][name] for name in shown),
         ]
         for label, count in zip(labels.astype(int).tolist(), counts.tolist(), strict=True)
     ]

@@ -18,7 +18,7 @@ FILL = (124, 116, 104)  # ImageNet's mean colour, which normalises to about zero
 _MULTIPLE = 32
 _LEAST_VISIBLE = 0.3
 _CANDIDATE_CANVASES = 64
-_WORTH_A_GRAPH = 0.01
+_WORTH_A_GRAPH = 0.02
 
 
 class Sizing(NamedTuple):

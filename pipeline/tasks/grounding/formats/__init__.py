@@ -4,9 +4,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from pipeline.core.errors import InputError
-from pipeline.data.files import children, list_files
+from pipeline.data.files import children, list_files, read_bytes
 from pipeline.data.records import Tally
 from pipeline.data.text import read_text
+from pipeline.data.xml import MAX_XML_BYTES
 from pipeline.tasks.grounding.formats import coco, odvg, voc
 from pipeline.tasks.grounding.samples import Annotations
 
@@ -26,7 +27,11 @@ _PREFERRED = ("annotations_without_background", "instances_")
 def format_of(path: Path) -> str | None:
     """The format of a file or a folder of XML files, found without parsing it."""
     if path.is_dir():
-        return "voc" if list_files(path, {".xml"}) else None
+        # Without its zero bytes, UTF-16 reads like any other encoding.
+        contents = (
+            read_bytes(file, MAX_XML_BYTES).replace(b"\0", b"") for file in list_files(path, {".xml"})
+        )
+        return "voc" if any(b"<annotation" in content for content in contents) else None
     if path.suffix.lower() not in _JSON:
         return "voc" if path.suffix.lower() == ".xml" else None
     text = read_text(path)

@@ -1,5 +1,6 @@
 """COCO annotations, with Roboflow's and ODinW's habits, and MDETR's captioned form of them."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ class _Image:
 def read(path: Path, tally: Tally, *, captioned: bool) -> Annotations:
     document = read_json(path)
     with located(path):
-        images = read_images(document, lambda *found: _Image(*found, captioned))
+        images = read_images(document, partial(_Image, captioned=captioned))
         # COCO's test sets come without annotations.
         annotations = records.sequence(document.get("annotations", []), "annotations")
         classes = ClassIds([] if captioned else _named_ids(document, annotations, tally), tally)

@@ -13,11 +13,12 @@ from pipeline.data.records import Tally, located
 from pipeline.data.splits import split_of
 from pipeline.data.text import parse_json, read_json, read_lines
 from pipeline.tasks.grounding.formats.common import NO_PHRASE, ClassIds, read_caption, read_phrase
-from pipeline.tasks.grounding.samples import Annotations, Box, ClassList, Phrase, make_sample
+from pipeline.tasks.grounding.samples import Annotations, Box, ClassList, Phrase, Sample, make_sample
 
 
 def read(path: Path, tally: Tally) -> Annotations:
-    classes, samples = _Classes(path, tally), []
+    classes = _Classes(path, tally)
+    samples: list[Sample] = []
     for number, line in read_lines(path):
         record = parse_json(line, f"{path}, line {number}")
         with located(f"{path}, line {number}"):
