@@ -78,7 +78,7 @@ def _small() -> ConfigDict:
     config = _full()
     config.data.update(clip_frames=24, window_frames=8, batch_size=4, num_workers=0)
     config.model.update(backbone="resnet18.a1_in1k", backbone_stages=3, batchnorm="window", dropout=0.0)
-    config.model.update(image_width=96, image_height=48, neck_channels=8, hidden_dim=128, head_dim=512)
+    config.model.update(image_width=64, image_height=32, neck_channels=8, hidden_dim=128, head_dim=512)
     config.model.update(modes=3, start_from_labels=True)
     config.train.update(steps=750, eval_every=150, eval_every_epochs=0.0)
     config.optim.update(name="adamw", lr=1e-3, schedule="cosine", warmup_steps=20)

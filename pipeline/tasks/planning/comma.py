@@ -23,6 +23,7 @@ LAYOUT = "Chunk_1/ROUTE/0/video.hevc, with global_pose/frame_positions and frame
 _POSE_FOLDER = "global_pose"
 _MAX_DEPTH = 6
 _MAX_POSE_BYTES = 2**26
+_MAX_MAGNITUDE = 1e12
 _MAX_STEP_METRES = 100.0
 _RATE_TOLERANCE = 0.1
 _COUNT_TOLERANCE = 2  # A recorder's video and log may stop a frame or two apart.
@@ -217,7 +218,7 @@ def _read_array(segment: Path, name: str, width: int, like: np.ndarray | None) -
         raise InputError(f"{path} should hold {width} number(s) a frame, not {array.dtype} {array.shape}.")
     if like is not None and len(array) != len(like):
         raise InputError(f"{path} has {len(array):,} rows, but frame_positions has {len(like):,}.")
-    _refuse_rows(~np.isfinite(array).all(1), path, "is NaN or infinite")
+    _refuse_rows(~(abs(array) < _MAX_MAGNITUDE).all(1), path, f"is NaN or beyond {_MAX_MAGNITUDE:g}")
     if array.dtype.kind == "f" and array.dtype.itemsize < 8 and np.spacing(abs(array).max(initial=0)) > 0.01:
         raise InputError(f"{path} is {array.dtype}, too coarse for values this large. Save it as float64.")
     return array.astype(np.float64)

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
@@ -58,7 +58,9 @@ def files_fn(
         for frame, (number, image) in zip(frames, itertools.islice(segment.images(), 1, None), strict=True):
             yield _picture(image, segment, view, _modes(frame), reach, f"frame {number}")
 
-    return {f"{record['id']}.mp4": lambda path: write_video(path, pictures(), rate)}
+    return {
+        str(PurePosixPath(record["id"]).with_suffix(".mp4")): lambda path: write_video(path, pictures(), rate)
+    }
 
 
 def _modes(frame: Mapping[str, Any]) -> list[_Path]:

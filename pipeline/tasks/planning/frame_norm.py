@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from pipeline.core.sync_batchnorm import batch_sum
 
@@ -23,7 +22,7 @@ def folded_steps(steps: int) -> Iterator[None]:
         _STEPS.reset(token)
 
 
-class FrameBatchNorm(nn.Module):
+class FrameBatchNorm(nn.BatchNorm2d):
     """Computes what one call of `layer` for each time step would, running statistics included.
 
     Calling the backbone that often would make a compiled step's graph as many times larger.
@@ -32,25 +31,20 @@ class FrameBatchNorm(nn.Module):
     running_mean: Tensor
     running_var: Tensor
     num_batches_tracked: Tensor
+    momentum: float
 
     def __init__(self, layer: nn.BatchNorm2d) -> None:
-        super().__init__()
-        self.weight, self.bias, self.eps, self.momentum = (
-            layer.weight,
-            layer.bias,
-            layer.eps,
-            layer.momentum or 0.1,
-        )
-        for name, buffer in layer.named_buffers(recurse=False):
-            self.register_buffer(name, buffer)
+        super().__init__(layer.num_features, layer.eps, layer.momentum)
+        self.load_state_dict(layer.state_dict())
         # timm's layers hold their activation too.
         self.drop, self.act = (getattr(layer, name, nn.Identity()) for name in ("drop", "act"))
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.training:
-            x = self._normalize(x.unflatten(0, (-1, _STEPS.get()))).flatten(0, 1)
+        steps = _STEPS.get()
+        if self.training and steps > 1:
+            x = self._normalize(x.unflatten(0, (-1, steps))).flatten(0, 1)
         else:
-            x = F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+            x = super().forward(x)
         return self.act(self.drop(x))
 
     def _normalize(self, x: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from pipeline.core.errors import InputError
+from pipeline.core.modes import is_tracing
 from pipeline.nn.pretrained import load_timm
 from pipeline.tasks.planning.frame_norm import folded_steps, use_frame_statistics
 
@@ -60,7 +61,8 @@ class Planner(nn.Module):
         self.gru = nn.ModuleList(nn.GRU(features, config.hidden_dim, batch_first=True) for _ in range(_CELLS))
         self.head = nn.Linear(_CELLS * config.hidden_dim, config.head_dim)
         self.output = nn.Linear(config.head_dim, config.modes * (3 * points + 1))
-        if config.batchnorm == "frame":
+        self._by_frame = config.batchnorm == "frame"
+        if self._by_frame:
             for layer in self.backbone.modules():
                 if isinstance(layer, nn.BatchNorm2d):
                     layer.momentum = _FRAME_MOMENTUM
@@ -73,15 +75,23 @@ class Planner(nn.Module):
             frames: uint8 [rows, steps + 1, height, width, 3]. Step i sees frames i and i + 1.
             hidden: [rows, 2, hidden_dim], zeros at a clip's start.
         """
-        rows, steps = len(frames), frames.shape[1] - 1
-        with folded_steps(steps):
-            features = self.neck(self.feature_maps(frame_pairs(frames))).unflatten(0, (rows, steps))
+        steps = frames.shape[1] - 1
+        if self._by_frame and self.training and frames.is_cpu and not is_tracing():
+            # The same statistics. Uncompiled, a CPU is twice as fast with torch's own BatchNorm kernel.
+            features = torch.cat([self._features(frames[:, i : i + 2]) for i in range(steps)], dim=1)
+        else:
+            features = self._features(frames)
         # Half precision would round the state at every frame, and a distance of 200 m to 3 m.
         with torch.autocast(frames.device.type, enabled=False):
             features, starts = features.to(hidden.dtype), hidden.transpose(0, 1).contiguous()
             states = [cell(features, start[None])[0] for cell, start in zip(self.gru, starts, strict=True)]
             raw = self.output(F.relu(self.head(F.elu(torch.cat(states, dim=-1)))))
             return *decode(raw, self.modes), torch.stack([state[:, -1] for state in states], dim=1)
+
+    def _features(self, frames: Tensor) -> Tensor:
+        rows, steps = len(frames), frames.shape[1] - 1
+        with folded_steps(steps):
+            return self.neck(self.feature_maps(frame_pairs(frames))).unflatten(0, (rows, steps))
 
     def feature_maps(self, pairs: Tensor) -> Tensor:
         return self.backbone.forward_features(pairs) if self._whole else self.backbone(pairs)[-1]

@@ -5,7 +5,9 @@ import json
 import numpy as np
 import torch
 
+import pipeline
 from pipeline.configs.planning import get_config
+from pipeline.core import tracing
 from pipeline.core.task import Request
 from pipeline.data.video import read_frames
 from pipeline.tasks.planning import build_task
@@ -37,6 +39,13 @@ def load(root, request=None, **changes):
 def build(root, request=None, **changes):
     torch.manual_seed(0)
     return build_task(tiny_config(root, **changes), request)
+
+
+def train_traced(config, workdir):
+    """For a process of its own. The step is one graph, but no code is generated."""
+    tracing.inductor = tracing.BACKENDS["fx"]
+    config.compile = "on"
+    pipeline.train(config, workdir)
 
 
 def ids(data):

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import pipeline
 from pipeline.core.errors import InputError
+from pipeline.core.modes import tracing
 from pipeline.tasks.planning import inference, metrics
 from pipeline.tasks.planning.model import decode, normalize
 from tests.helpers import assert_close, assert_same
@@ -97,7 +98,7 @@ def test_no_output_depends_on_a_later_frame_but_through_window_statistics(
     model = build(demo_root, model__batchnorm=batchnorm).model.train(training)
     frames = torch.randint(256, (2, 7, 16, 32, 3), dtype=torch.uint8)
     changed = torch.cat([frames[:, :4], 255 - frames[:, 4:]], dim=1)
-    with torch.no_grad():
+    with torch.no_grad(), tracing():  # The route that takes the whole window at once.
         old, new = (copy.deepcopy(model)(x, torch.zeros(2, *model.state_shape)) for x in (frames, changed))
     for before, after in zip(old[:2], new[:2], strict=True):
         assert torch.equal(before[:, :3], after[:, :3]) == causal
@@ -130,7 +131,7 @@ def test_half_precision_trains(demo_root, precision, batchnorm):
     window, losses = windows_of(task, clips_of(task))[0], []
     for each in ("fp32", precision):
         state = pipeline.init_state(task, pipeline.optim.sgd(0.1), batch_size=2, precision=each)
-        state, logged = pipeline.train_step(state, window)
+        state, logged = pipeline.jit(pipeline.train_step, compile=each == "bf16", backend="fx")(state, window)
         losses.append(logged["loss"].item())
     assert losses[1] == pytest.approx(losses[0], rel=0.05)
     assert state.carry["hidden"].dtype == torch.float32

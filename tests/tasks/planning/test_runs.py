@@ -18,9 +18,18 @@ from pipeline.run.checking import check
 from pipeline.run.evaluation import evaluate
 from pipeline.run.prediction import predict
 from pipeline.tasks.planning import build_task, demo, frames
-from tests.helpers import assert_same
+from tests.helpers import assert_close, assert_same
 from tests.runs import last_tensors, rows, run_ranks
-from tests.tasks.planning.harness import FIRST, FRAMES, LABELLED, as_nuscenes, edit_poses, load, tiny_config
+from tests.tasks.planning.harness import (
+    FIRST,
+    FRAMES,
+    LABELLED,
+    as_nuscenes,
+    edit_poses,
+    load,
+    tiny_config,
+    train_traced,
+)
 
 TEST = "Chunk_1/demo_001/0"
 
@@ -81,6 +90,15 @@ def test_two_processes_score_exactly_as_one(run, root, tmp_path):
         assert (tmp_path / "two" / name).read_text() == (tmp_path / "one" / name).read_text()
 
 
+def test_frame_statistics_are_shared_by_processes_in_one_graph(demo_root, tmp_path):
+    config = short_config(demo_root, 2, model__batchnorm="frame", optim__name="sgd", data__val="none")
+    config.monitor.metric = "none"
+    run_ranks(tmp_path, 2, train_traced, config, tmp_path / "two")
+    pipeline.train(config, tmp_path / "one")
+    assert "Compiled in" in (tmp_path / "two/log.txt").read_text()
+    assert_close(last_tensors(tmp_path / "two"), last_tensors(tmp_path / "one"), atol=1e-4)
+
+
 def test_predicting_a_segment_gives_what_was_scored_and_a_video(run, root, tmp_path):
     config, workdir, results = run
     labels = load(root).splits["test"][0].targets().labels
@@ -91,7 +109,7 @@ def test_predicting_a_segment_gives_what_was_scored_and_a_video(run, root, tmp_p
     best = np.array([frame["trajectories"][np.argmax(frame["probabilities"])] for frame in record["frames"]])
     ade = np.linalg.norm(best[:LABELLED] - labels, axis=-1).mean()
     assert ade == pytest.approx(results["test"]["ade"], abs=1e-3)
-    info = probe_video(tmp_path / "files/video.hevc.mp4")
+    info = probe_video(tmp_path / "files/video.mp4")
     assert (info.width, info.height, info.frames, info.rate) == (960, 480, FRAMES - 1, 5)
 
 
