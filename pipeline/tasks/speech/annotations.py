@@ -147,8 +147,8 @@ def clean_text(value: Any, name: str) -> str:
         raise InputError(f"{name} has {len(text):,} characters; the limit is {MAX_TEXT_CHARACTERS:,}.")
     try:
         text.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{name} holds half of a surrogate pair: {reprlib.repr(text)}. Mend it.") from None
+    except UnicodeEncodeError:  # A command line in another encoding.
+        raise InputError(f"{name} is not UTF-8 text: {reprlib.repr(text)}.") from None
     return text
 
 

@@ -9,15 +9,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
 from pipeline.core.errors import InputError, did_you_mean, listed
 from pipeline.core.task import Request
 from pipeline.data.audio import AUDIO_SUFFIXES
 from pipeline.data.files import find_path, list_files
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
-from pipeline.data.splits import carve_validation, in_order, is_split, split_files, split_of
+from pipeline.data.splits import (
+    count_leaks,
+    keys_for,
+    lacks_validation,
+    split_files,
+    split_of,
+    with_validation,
+)
 from pipeline.tasks.speech import demo
 from pipeline.tasks.speech.annotations import UNANNOTATED, AnnotationReader, Utterance
 from pipeline.tasks.speech.framing import RATE
@@ -46,7 +51,7 @@ class Data:
             tasks = Counter(utterance.task for utterance in utterances).most_common()
             minutes = sum(utterance.samples for utterance in utterances) / RATE / 60
             shares = listed(f"{task} {count:,}" for task, count in tasks)
-            lines.append(f"{name}: {len(utterances):,} records, {minutes:,.1f} minutes ({shares})")
+            lines.append(f"{name}: {len(utterances):,} record(s), {minutes:,.1f} minutes ({shares})")
         return lines + self.tally.lines()
 
     def digest(self) -> str:
@@ -166,8 +171,12 @@ def _requested_splits(
     if request.mode == "predict":
         return {"predict": _unlabelled(source, reader)}
     if source.is_file():
+        if source.suffix.lower() in AUDIO_SUFFIXES:
+            raise InputError(
+                f"--data={source} has no text to score. Give its annotations, or use --mode=predict."
+            )
         return {request.split or "all": reader.annotations(source, labelled=True)}
-    keys = _split_keys(source, data, request)
+    keys = keys_for(source, data, request)
     if request.split == "all":
         named = split_files(source, keys, []).values()
         if not (paths := list(dict.fromkeys([*_annotation_files(source), *named]))):
@@ -175,7 +184,7 @@ def _requested_splits(
         return {"all": [one for path in paths for one in reader.annotations(path, labelled=True)]}
 
     files = split_files(source, keys, _annotation_files(source))
-    carves = "train" in files and not keys.val.strip() and not any(is_split(name, "val") for name in files)
+    carves = lacks_validation(files, keys)
     if request.mode == "eval":
         kinds = {request.split} if request.split else {"val", "test"}
         kinds |= {"train"} if not request.assets or (carves and "val" in kinds) else set()
@@ -184,26 +193,9 @@ def _requested_splits(
         raise InputError(f"{source} has no training annotations. Name their file in config.data.train.")
     splits = {name: reader.annotations(path, labelled=True) for name, path in files.items()}
     if carves and "train" in splits:
-        splits["train"], splits["val"] = carve_validation(
-            splits["train"], data.val_fraction, lambda one: one.id
-        )
-        tally.add(
-            "Records carved from train for validation (config.data.val_fraction)", count=len(splits["val"])
-        )
-    trained = {file for one in splits.get("train", ()) for file in one.files}
-    for name in sorted(splits.keys() - {"train"}):
-        heard = sum(not trained.isdisjoint(one.files) for one in splits[name])
-        tally.add(f"Records of {name} with sound that is also trained on", count=heard)
-    return in_order(splits)
-
-
-def _split_keys(root: Path, data: Any, request: Request) -> Any:
-    """The keys that name split files, less those that describe another folder than `--data`."""
-    keys = ConfigDict({split: data[split] for split in ("train", "val", "test")})
-    for split in list(keys) if request.data else ():
-        if not all(find_path(root, name) for name in keys[split].split(",")):
-            keys[split] = ""
-    return keys
+        splits = with_validation(splits, data, lambda one: one.id, tally, "Records")
+    count_leaks(splits, lambda one: one.files, tally, "Records of {} with sound that is also trained on")
+    return splits
 
 
 def _unlabelled(source: Path, reader: AnnotationReader) -> list[Utterance]:

@@ -4,20 +4,19 @@ import math
 from typing import Any
 
 from pipeline.core.errors import InputError
-from pipeline.data.settings import Range, check_keys, check_multiple
+from pipeline.data.settings import Range, at_least, below_one, check_keys, check_multiple
 from pipeline.tasks.speech.metrics import DECODED
 from pipeline.tasks.speech.prompts import AUDIO_MARK, SLOT
 
 _CHOICES = {"data.format": ("auto", "salmonn"), "model.llm_dtype": ("float32", "bfloat16", "float16")}
 _RANGES: list[Range] = [
-    (
-        "1 or more",
-        lambda value: value >= 1,
+    at_least(
+        1,
         "data.batch_size data.buckets model.queries model.qformer_dim model.qformer_layers "
         "model.qformer_heads model.qformer_ffn_dim predict.max_new_tokens predict.beams",
     ),
-    ("2 or more", lambda value: value >= 2, "data.max_answer_tokens"),
-    ("0 or more", lambda value: value >= 0, "data.demo_clips model.lora_rank predict.min_new_tokens"),
+    at_least(2, "data.max_answer_tokens"),
+    at_least(0, "data.demo_clips model.lora_rank predict.min_new_tokens"),
     (
         "above 0",
         lambda value: 0 < value < math.inf,
@@ -25,7 +24,7 @@ _RANGES: list[Range] = [
     ),
     ("a finite number", math.isfinite, "predict.length_penalty"),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "predict.top_p"),
-    ("at least 0 and below 1", lambda value: 0 <= value < 1, "model.dropout"),
+    below_one("model.dropout"),
     (
         "from 0.02 (one frame) to 30 (all that Whisper hears)",
         lambda value: 0.02 <= value <= 30,

@@ -72,7 +72,6 @@ def test_a_carved_validation_split_shares_no_path_with_train(root):
         ({"expand_wav": ["train/none.wav"]}, r"none\.wav does not exist"),
         ({"expand_wav": {"a": 1}}, "'expand_wav' should be a list"),
         ({"text": None}, "'text' should be some text"),
-        ({"text": "\ud83d"}, "surrogate"),
         ({"Q": ["a"]}, "'Q' should be some text"),
         ({"task": "cuont"}, "the task 'cuont' has no prompt. Did you mean count.*data.train_prompts"),
     ],
@@ -246,13 +245,17 @@ class TestOtherData:
         assert {row[1] for row in ask(root / "test.json", predict__task="count")} == {"count"}
         assert ask(root / "test", predict__prompt="Loud?")[0][1:] == ("prompt", "</Speech> Loud?\nASSISTANT:")
         assert ask(root / "test", predict__prompt="Hear <SpeechHere>.")[0][2] == ".\nASSISTANT:"
+        with pytest.raises(InputError, match=r"predict\.prompt: .* not UTF-8"):
+            ask(root / "test", predict__prompt="caf\udce9")
         for task, message in {"cont": "Did you mean count", "QA": "needs a question"}.items():
             with pytest.raises(InputError, match=message):
                 ask(root / "test", predict__task=task)
 
-    def test_a_folder_without_sound(self, ask, tmp_path):
+    def test_data_of_the_wrong_kind(self, ask, demo_root, tmp_path):
         with pytest.raises(InputError, match="has no sound files"):
             ask(tmp_path)
+        with pytest.raises(InputError, match="use --mode=predict"):
+            ask(demo_root / "test" / "0000.wav", "eval", "all")
 
     def test_the_runs_prompts_hold_unless_others_are_named(self, ask, root):
         (root / "test_prompt.json").write_text('{"asr": "<SpeechHere> New."}')
@@ -287,5 +290,5 @@ def test_real_multitask_files(shared):
         load(root)
     names = {"train": "train", "val": "valid", "test": "test"}
     data = load(root, **{f"data__{key}": f"multitask_{name}.json" for key, name in names.items()})
-    assert has_note(data, "train: 800 records", "asr 400, QA 200, speaker_verification 200")
+    assert has_note(data, "train: 800 record(s)", "asr 400, QA 200, speaker_verification 200")
     assert not has_note(data, "also trained on")
