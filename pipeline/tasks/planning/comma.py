@@ -218,7 +218,8 @@ def _read_array(segment: Path, name: str, width: int, like: np.ndarray | None) -
         raise InputError(f"{path} should hold {width} number(s) a frame, not {array.dtype} {array.shape}.")
     if like is not None and len(array) != len(like):
         raise InputError(f"{path} has {len(array):,} rows, but frame_positions has {len(like):,}.")
-    _refuse_rows(~(abs(array) < _MAX_MAGNITUDE).all(1), path, f"is NaN or beyond {_MAX_MAGNITUDE:g}")
+    sane = np.all(abs(array) < _MAX_MAGNITUDE, axis=1)
+    _refuse_rows(np.logical_not(sane), path, f"is NaN or beyond {_MAX_MAGNITUDE:g}")
     if array.dtype.kind == "f" and array.dtype.itemsize < 8 and np.spacing(abs(array).max(initial=0)) > 0.01:
         raise InputError(f"{path} is {array.dtype}, too coarse for values this large. Save it as float64.")
     return array.astype(np.float64)

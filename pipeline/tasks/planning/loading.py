@@ -13,7 +13,7 @@ from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Request
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
-from pipeline.data.splits import carve_validation, in_order, is_split
+from pipeline.data.splits import count_leaks, lacks_validation, with_validation
 from pipeline.tasks.planning import demo
 from pipeline.tasks.planning.labels import Timing
 from pipeline.tasks.planning.segments import Segment
@@ -84,19 +84,15 @@ def _requested_splits(source: Source, data: Any, request: Request) -> Splits:
         return {"all": segments} if request.assets else {"train": segments, "all": segments}
     kinds = [request.split] if request.mode == "eval" and request.split else ["val", "test"]
     files = source.split_files()
-    carves = not data.val.strip() and not any(is_split(name, "val") for name in files)
+    carves = lacks_validation(["train", *files], data)
     needs_train = not request.assets or (carves and "val" in kinds)
     splits = source.read_splits(files, ["train", *kinds] if needs_train else kinds)
     if not request.assets and "train" not in splits:
         raise InputError(f"{source.root} has no training data. Name its file in config.data.train.")
     if carves and "train" in splits:
-        train, val = carve_validation(splits["train"], data.val_fraction, lambda segment: segment.route)
-        source.tally.add("Segments carved from train, by route, for validation", count=len(val))
-        splits = in_order(splits | {"train": train, "val": val})
-    trained = {segment.route for segment in splits.get("train", ())}
-    for name in [name for name in splits if name != "train"]:
-        seen = sum(segment.route in trained for segment in splits[name])
-        source.tally.add(f"Segments of {name} on a route that is also trained on", count=seen)
+        splits = with_validation(splits, data, lambda segment: segment.route, source.tally, "Segments")
+    leak = "Segments of {} on a route that is also trained on"
+    count_leaks(splits, lambda segment: [segment.route], source.tally, leak)
     if request.mode == "eval" and not any(name.split("/")[0] in kinds for name in splits):
         raise InputError(
             f"{source.root} has no {kinds[0]} split. Use --split=all, or config.data.{kinds[0]}."

@@ -1,10 +1,9 @@
 """Checks of the planning keys of a config, made before any data is read."""
 
-import math
 from typing import Any
 
 from pipeline.core.errors import InputError
-from pipeline.data.settings import Range, check_keys
+from pipeline.data.settings import Range, at_least, below_one, between, check_keys
 from pipeline.tasks.planning.sources import FORMATS
 
 _CHOICES = {
@@ -13,16 +12,9 @@ _CHOICES = {
     "model.batchnorm": ("frame", "window"),
 }
 _RANGES: list[Range] = [
-    (
-        "1 or more",
-        lambda value: value >= 1,
-        "data.clip_frames data.window_frames model.modes model.neck_channels model.hidden_dim model.head_dim",
-    ),
-    (
-        "0 or more",
-        lambda value: 0 <= value < math.inf,
-        "data.demo_drives model.backbone_stages model.regression_weight",
-    ),
+    at_least(1, "data.clip_frames data.window_frames model.modes"),
+    at_least(1, "model.neck_channels model.hidden_dim model.head_dim"),
+    at_least(0, "data.demo_drives model.backbone_stages model.regression_weight"),
     (
         "above 0 and at most 1000",
         lambda value: value is None or 0 < value <= 1000,
@@ -34,10 +26,10 @@ _RANGES: list[Range] = [
         lambda value: value is None or 1 <= value <= 1e5,
         "data.camera.focal_length data.camera.center_x data.camera.center_y",
     ),
-    ("from -45 to 45 degrees", lambda value: abs(value) <= 45, "data.camera.pitch data.camera.yaw"),
-    ("from 2 to 1000", lambda value: 2 <= value <= 1000, "data.anchors"),
-    ("from 16 to 2048", lambda value: 16 <= value <= 2048, "model.image_width model.image_height"),
-    ("at least 0 and below 1", lambda value: 0 <= value < 1, "model.dropout"),
+    between(-45, 45, "data.camera.pitch data.camera.yaw"),
+    between(2, 1000, "data.anchors"),
+    between(16, 2048, "model.image_width model.image_height"),
+    below_one("model.dropout"),
 ]
 
 

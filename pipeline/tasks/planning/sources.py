@@ -8,7 +8,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.task import Request
 from pipeline.data.files import find_path, list_files
 from pipeline.data.records import Tally
-from pipeline.data.splits import in_order, split_files
+from pipeline.data.splits import in_order, keys_for, split_files
 from pipeline.data.video import VIDEO_SUFFIXES, VideoInfo
 from pipeline.tasks.planning import comma, nuscenes
 from pipeline.tasks.planning.camera import COMMA_SIZE, Camera, View
@@ -49,15 +49,10 @@ class Source:
             self._check_format(assets["format"] if assets else self.format)
 
     def split_files(self) -> dict[str, Path]:
-        """Names that `--data` lacks describe only the training folder, and are passed over."""
         if self.root.is_file():
             raise InputError(f"{self.root} is one file. Name its folder, or score it with --split=all.")
-        names = {split: self._data[split] for split in ("train", "val", "test")}
-        for split, value in names.items() if self._request.data else ():
-            if value != "none" and not all(find_path(self.root, name) for name in value.split(",")):
-                names[split] = ""
         candidates = self._tables if self.format == NUSCENES else list_files(self.root, {".txt"})
-        return split_files(self.root, names, candidates)
+        return split_files(self.root, keys_for(self.root, self._data, self._request), candidates)
 
     def read_splits(self, files: Mapping[str, Path], kinds: Collection[str]) -> Splits:
         """The splits of these kinds. With no training list, all the other segments are for training."""

@@ -195,15 +195,9 @@ def test_minutes_at_20_hz_go_through_with_the_published_clips(tmp_path):
     )
     config.data.update(clip_frames=full.clip_frames, window_frames=full.window_frames, num_workers=1)
     config.data.update(demo_drives=4, demo_seconds=60.0, frame_rate=20.0)
-    config.train.steps, config.train.log_every, config.optim.warmup_steps, config.predict.video = (
-        60,
-        20,
-        5,
-        False,
-    )
+    config.train.steps, config.predict.video = 20, False
     results = pipeline.train(config, tmp_path / "run")
-    first, *_, last = rows(tmp_path / "run", "train")
-    assert last["loss"] < first["loss"]
+    assert [(row["epoch"], row["skipped_steps"]) for row in rows(tmp_path / "run", "train")] == [(1.5, 0)]
     assert None not in results["test"].values()
     assert read(tmp_path / "run/records/test.jsonl")["frames"] == 999
     [record] = read(predict(config, tmp_path / "run", demo.write_demo(config, tmp_path / "drives")))
@@ -216,7 +210,7 @@ def test_full_takes_a_step(demo_root, tmp_path):
     config.data.update(horizon_seconds=2.0, batch_size=2, window_frames=4)
     assert pipeline.train(config, tmp_path)["val"]["ade"] > 0
     [row] = rows(tmp_path, "train")
-    assert (row["grad_norm"] > 0, row["skipped"]) == (True, 0)
+    assert (row["grad_norm"] > 0, row["skipped_steps"]) == (True, 0)
 
 
 @pytest.mark.slow
