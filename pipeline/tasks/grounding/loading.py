@@ -16,14 +16,11 @@ from pipeline.data.files import existing_path, find_path, list_files, portable
 from pipeline.data.images import IMAGE_SUFFIXES, image_size
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
-from pipeline.data.splits import is_split
+from pipeline.data.splits import count_leaks, is_split, keys_for
 from pipeline.tasks.grounding import demo, formats, wording
-from pipeline.tasks.grounding.formats.common import read_caption
 from pipeline.tasks.grounding.placing import place
 from pipeline.tasks.grounding.samples import Category, ClassList, Sample, make_sample
 from pipeline.tasks.grounding.splits import Corpus, Splits, complete_splits, read_corpus
-
-_SPLIT_KEYS = ("train", "val", "test")
 
 
 @dataclass(frozen=True)
@@ -87,20 +84,16 @@ def digest(data: Data) -> str:
 def _read_annotated(
     root: Path, config: Any, request: Request, trained: Sequence[Category], tally: Tally
 ) -> tuple[Corpus, Splits]:
-    keys = {key: config.data[key] for key in ("format", *_SPLIT_KEYS)}
+    keys = keys_for(root, config.data, request)
+    if request.data is not None and keys.format != "auto" and keys.format not in formats.find(root):
+        keys.format = "auto"  # It was written for the training folder.
     everything = "predict" if request.mode == "predict" else "all" if request.split == "all" else None
-    if request.data is not None:  # The keys were written for the training folder, and may not fit this one.
-        if keys["format"] not in formats.find(root):
-            keys["format"] = "auto"
-        for key in _SPLIT_KEYS:
-            if not all(find_path(root, name) for name in keys[key].split(",")):
-                keys[key] = ""
     whole = bool(everything and request.assets)
     corpus = read_corpus(root, keys, trained, tally, whole=whole)
     splits = {everything: corpus.samples} if everything else {}
     if whole:
         return corpus, splits
-    complete = complete_splits(corpus, keys, config.data.val_fraction, tally)
+    complete = complete_splits(corpus, keys, tally)
     if request.mode in ("train", "check", "export"):
         if "train" not in complete:
             raise InputError(
@@ -160,8 +153,7 @@ def _ask(
         return categories, samples
     prompt: dict[str, Any] = {"caption": None, "phrases": (), "queries": (), "classes": ()}
     if predict.caption:
-        with records.located("config.predict.caption"):
-            written = read_caption(predict.caption)
+        written = predict.caption
         caption, queries = wording.split_caption(written)
         prompt |= {"caption": caption, "queries": tuple(queries)}
         categories = []
@@ -189,7 +181,6 @@ def _overrides(
 
 
 def _check_splits(splits: Splits, root: Path, tally: Tally) -> None:
-    trained_on = {sample.image for sample in splits.get("train", ())}
     for name, samples in splits.items():
         if not samples:
             raise InputError(f"{root}: the split {name} has no images.")
@@ -200,16 +191,12 @@ def _check_splits(splits: Splits, root: Path, tally: Tally) -> None:
             raise InputError(f"{root}: there are no classes to look for in the split {name}. {remedy}")
         if name not in ("predict", "test") and not any(sample.trainable.any() for sample in samples):
             raise InputError(f"{root}: the split {name} has no usable box. --mode=predict needs no labels.")
-        if name not in ("train", "all"):
-            tally.add(
-                f"Examples of {name} whose image is trained on",
-                count=sum(s.image in trained_on for s in samples),
-            )
+    count_leaks(splits, lambda sample: [sample.image], tally, "Examples of {} whose image is trained on")
 
 
 def _describe(root: Path, name: str, categories: Sequence[Category], splits: Splits) -> list[str]:
-    names = f": {listed(category.name for category in categories)}" if categories else ""
-    lines = [f"Read {root} as {name}, with {len(categories):,} classes{names}."]
+    classes = f", with {len(categories):,} classes: {listed(category.name for category in categories)}"
+    lines = [f"Read {root} as {name}{classes if categories else ''}."]
     for split, samples in splits.items():
         parts = [f"{len({sample.image for sample in samples}):,} images"]
         if captions := sum(bool(sample.caption) for sample in samples):

@@ -1,40 +1,35 @@
 """Checks of the grounding keys of a config, made before any data is read."""
 
-import math
 from typing import Any
 
 from pipeline.core.errors import InputError
-from pipeline.data.settings import Range, check_keys, check_multiple
+from pipeline.data.settings import Range, at_least, below_one, between, check_keys, check_multiple
 from pipeline.tasks.grounding.anchors import MAX_LEVELS
 from pipeline.tasks.grounding.blocks import GROUPS
 from pipeline.tasks.grounding.formats import LAYOUTS
 
 _CHOICES = {"data.format": ("auto", *LAYOUTS), "model.backbone_weights": ("pretrained", "random")}
 _RANGES: list[Range] = [
-    (
-        "1 or more",
-        lambda value: 1 <= value < math.inf,
+    at_least(
+        1,
         "data.buckets model.blocks model.text_dim model.text_heads model.fusion_dim model.heads "
         "model.anchor_scale model.head_gain model.candidates model.max_detections",
     ),
-    (
-        "0 or more",
-        lambda value: 0 <= value < math.inf,
+    at_least(
+        0,
         "data.demo_images data.max_negatives data.preview_rows model.frozen_stride model.mlm_weight",
     ),
-    ("from 32 to 4096", lambda value: 32 <= value <= 4096, "model.image_size model.max_image_size"),
-    ("from 4 to 8192", lambda value: 4 <= value <= 8192, "data.max_tokens"),
-    (f"from 2 to {MAX_LEVELS}", lambda value: 2 <= value <= MAX_LEVELS, "model.levels"),
-    ("from 0.1 to 4", lambda value: 0.1 <= value <= 4, "data.min_zoom data.max_zoom"),
+    between(32, 4096, "model.image_size model.max_image_size"),
+    between(4, 8192, "data.max_tokens"),
+    between(2, MAX_LEVELS, "model.levels"),
+    between(0.1, 4, "data.min_zoom data.max_zoom"),
     (
         f"a multiple of {GROUPS}, from 32",
         lambda value: value >= 32 and not value % GROUPS,
         "model.hidden_dim",
     ),
-    ("from 0 to 1", lambda value: 0 <= value <= 1, "model.nms_iou predict.picture_score"),
-    (
-        "at least 0 and below 1",
-        lambda value: 0 <= value < 1,
+    between(0, 1, "model.nms_iou predict.picture_score"),
+    below_one(
         "model.dropout model.score_threshold data.class_dropout",
     ),
 ]

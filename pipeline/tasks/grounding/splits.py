@@ -11,7 +11,14 @@ import numpy as np
 from pipeline.core.errors import InputError
 from pipeline.data.files import find_path, folded, list_files, portable
 from pipeline.data.records import Tally
-from pipeline.data.splits import carve_validation, in_order, is_split, named_files, split_files, split_of
+from pipeline.data.splits import (
+    in_order,
+    lacks_validation,
+    named_files,
+    split_files,
+    split_of,
+    with_validation,
+)
 from pipeline.data.text import read_lines
 from pipeline.tasks.grounding import formats
 from pipeline.tasks.grounding.samples import Annotations, Category, ClassList, Sample
@@ -32,7 +39,7 @@ def read_corpus(root: Path, data: Any, trained: Sequence[Category], tally: Tally
     """Reads `root`, a folder or one annotation file.
 
     Args:
-        data: The format and the three split keys of `config.data`.
+        data: `config.data`.
         trained: The classes of the run that is being opened, if any.
         whole: Reads every annotation file, and looks for no splits.
     """
@@ -87,18 +94,15 @@ def read_corpus(root: Path, data: Any, trained: Sequence[Category], tally: Tally
     return Corpus(name, categories, samples, splits, notes)
 
 
-def complete_splits(corpus: Corpus, data: Any, val_fraction: float, tally: Tally) -> Splits:
+def complete_splits(corpus: Corpus, data: Any, tally: Tally) -> Splits:
     """The splits as they are trained on and scored, with a validation split carved if there is none."""
     splits = dict(corpus.splits)
     used = {sample for samples in splits.values() for sample in samples}
     for sample in corpus.samples:
         tally.add("Annotated images that no split holds", sample.name, int(sample not in used))
-    if "train" in splits and not data["val"].strip() and not any(is_split(name, "val") for name in splits):
-        splits["train"], splits["val"] = carve_validation(splits["train"], val_fraction, _photograph)
-        tally.add(
-            "Examples carved from train for validation (config.data.val_fraction)", count=len(splits["val"])
-        )
-    return in_order(splits)
+    if lacks_validation(splits, data):
+        return with_validation(splits, data, _photograph, tally, "Examples")
+    return splits
 
 
 def _photograph(sample: Sample) -> str:

@@ -93,6 +93,10 @@ def read_class_names(written: str) -> list[str]:
 
 def split_caption(written: str) -> tuple[str, list[Phrase]]:
     """`predict.caption` and its phrases: those in [brackets], or else what lies between linking words."""
+    if re.search("[\ud800-\udfff]", written):
+        raise InputError(
+            f"config.predict.caption={written!a} is not UTF-8 text. Check the terminal's encoding."
+        )
     pieces = re.split(r"\[([^\[\]]*)\]", written)
     caption = "".join(pieces)
     if "[" in caption or "]" in caption:

@@ -38,7 +38,7 @@ def test_each_format_is_detected_and_read_however_it_is_saved(tmp_path, name, en
     root = tmp_path / "données [1]"
     WRITERS[name](root)
     clean = load(root)
-    assert f"as {name.split()[0]}," in clean.notes[0]
+    assert f" as {name.split()[0]}" in clean.notes[0]
     assert named_boxes(clean) == SCENES
     for path in [path for path in root.rglob("*") if path.is_file()]:
         if path.suffix != ".png":
@@ -154,6 +154,24 @@ def test_a_span_outside_the_caption_is_refused(mdetr, span):
     change_box(mdetr / "mdetr_train.json", tokens_positive=[span])
     with pytest.raises(InputError, match=r"train\.json: annotations\[0\]: the span .* outside the caption"):
         load(mdetr)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("", " is empty"), ('{"filename" "regions"', ", line 1, column 13: not")]
+)
+def test_a_bad_odvg_file_is_refused(tmp_path, text, message):
+    WRITERS["odvg"](tmp_path)
+    (tmp_path / "val.jsonl").write_text(text)
+    with pytest.raises(InputError, match=rf"val\.jsonl{message}"):
+        load(tmp_path)
+
+
+def test_lvis_names_its_images_by_address(coco):
+    edit_json(
+        coco / TRAIN,
+        lambda d: d["images"][0].update(coco_url=f"http://host/train/{d['images'][0].pop('file_name')}"),
+    )
+    assert named_boxes(load(coco)) == SCENES
 
 
 def test_a_box_with_no_span_is_counted(mdetr):

@@ -104,7 +104,7 @@ def test_the_phrases_of_a_free_caption(written, phrases):
     assert [caption[start:end] for [(start, end)] in found] == phrases
 
 
-@pytest.mark.parametrize("written", ["a [cat", "the, and", "[ ]"])
+@pytest.mark.parametrize("written", ["a [cat", "the, and", "[ ]", "caf\udce9"])
 def test_a_caption_without_phrases_is_refused(written):
     with pytest.raises(InputError, match=r"config\.predict\.caption"):
         split_caption(written)

@@ -21,7 +21,7 @@ from tests.tasks.grounding.writers import write_images
 pytestmark = pytest.mark.xdist_group("grounding runs")
 
 SHAPES = [demo.Shape("red", "circle", 4, 6, 20), demo.Shape("blue", "circle", 38, 36, 20)]
-SHAPES += [demo.Shape("red", "square", 6, 38, 18), demo.Shape("blue", "triangle", 36, 4, 22)]
+SHAPES += [demo.Shape("green", "square", 6, 38, 18), demo.Shape("blue", "triangle", 36, 4, 22)]
 
 
 def run(*arguments):
@@ -63,9 +63,9 @@ def test_the_caption_moves_the_box(trained, tmp_path):
 def test_a_class_list_finds_its_classes_and_keeps_their_ids(trained, tmp_path):
     demo.paint(SHAPES).save(tmp_path / "scene.png")
     found = predict(
-        trained, tmp_path / "scene.png", tmp_path / "out", predict__classes="Blue triangle, red square"
+        trained, tmp_path / "scene.png", tmp_path / "out", predict__classes="Blue triangle, green square"
     )
-    for name, shape in (("Blue triangle", SHAPES[3]), ("red square", SHAPES[2])):
+    for name, shape in (("Blue triangle", SHAPES[3]), ("green square", SHAPES[2])):
         best = next(entry for entry in found if entry["category_name"] == name)
         assert (best["bbox"], best["category_id"]) == (bbox(shape), demo.CLASSES.index(name.lower()))
     assert len(list(tmp_path.glob("out/pictures/*scene.png"))) == 1

@@ -6,6 +6,7 @@ from pathlib import Path
 from pipeline.core.errors import InputError
 from pipeline.data.files import children, list_files, read_bytes
 from pipeline.data.records import Tally
+from pipeline.data.splits import split_of
 from pipeline.data.text import read_text
 from pipeline.data.xml import MAX_XML_BYTES
 from pipeline.tasks.grounding.formats import coco, odvg, voc
@@ -35,8 +36,8 @@ def format_of(path: Path) -> str | None:
     if path.suffix.lower() not in _JSON:
         return "voc" if path.suffix.lower() == ".xml" else None
     text = read_text(path)
-    if path.suffix.lower() == ".jsonl" and not text.strip():
-        raise InputError(f"{path} is empty; it should hold one JSON object a line.")
+    if not text.strip() and split_of(path.stem):
+        raise InputError(f"{path} is empty; it should hold annotations.")
     if '"filename"' in text and ('"instances"' in text or '"regions"' in text) and '"file_name"' not in text:
         return "odvg"
     if '"tokens_positive' in text and '"caption"' in text:

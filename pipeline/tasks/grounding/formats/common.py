@@ -42,10 +42,6 @@ def read_caption(value: Any) -> str:
     """The text exactly as written, since spans count its characters."""
     if not isinstance(value, str) or not value.strip():
         raise InputError(f"caption should be some text, not {reprlib.repr(value)}.")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"the caption {reprlib.repr(value)} holds half of a surrogate pair.") from None
     return value
 
 

@@ -20,7 +20,7 @@ def read(path: Path, tally: Tally) -> Annotations:
     classes = _Classes(path, tally)
     samples: list[Sample] = []
     for number, line in read_lines(path):
-        record = parse_json(line, f"{path}, line {number}")
+        record = _parse_line(line, f"{path}, line {number}")
         with located(f"{path}, line {number}"):
             name = records.text(records.field(record, "filename"), "filename")
             image_id = id_field(record, "image_id") if "image_id" in record else len(samples)
@@ -36,6 +36,14 @@ def read(path: Path, tally: Tally) -> Annotations:
     if classes.mapped:
         return Annotations(samples, classes.mapped.categories)
     return Annotations(samples, classes.seen.categories, lists_classes=False)
+
+
+def _parse_line(line: str, where: str) -> Any:
+    try:
+        return parse_json(line, where)
+    except InputError as error:
+        message = str(error).replace(f"{where}, line 1,", f"{where},")
+        raise InputError(f"{message} Each line should hold one whole JSON object.") from None
 
 
 class _Classes:
