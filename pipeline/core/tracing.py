@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.core import modes, rng
 from pipeline.core.cpu_dropout import use_cheap_masks
+from pipeline.core.cpu_pooling import keep_pooling_kernels
 from pipeline.core.raw import raw_bytes
 from pipeline.core.recurrent_ops import OpaqueRecurrence
 from pipeline.core.redraws import KeptDraws
@@ -63,7 +64,7 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> FlatFn:
     key = _fingerprint(graph, inputs)
     if key not in _shared:
         with torch.no_grad():
-            _shared[key] = compile_graph(use_cheap_masks(graph), [*inputs])
+            _shared[key] = compile_graph(keep_pooling_kernels(use_cheap_masks(graph)), [*inputs])
         if len(_shared) > _SHARED_LIMIT:
             _shared.popitem(last=False)
     return _shared[key]
