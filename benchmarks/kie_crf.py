@@ -10,7 +10,7 @@ import torch
 from absl import app, flags
 from torch import Tensor
 
-from benchmarks.kie_timing import compare, describe
+from benchmarks.timing import compare, describe
 from pipeline.nn.crf import CRF
 
 DOCUMENTS = flags.DEFINE_integer("documents", 4, "In a batch.")

@@ -19,7 +19,7 @@ from absl import app, flags
 from ml_collections import config_flags
 
 import pipeline
-from benchmarks.kie_timing import compare, describe
+from benchmarks.timing import compare, describe
 from pipeline import optim
 from pipeline.core.batches import to_device
 from pipeline.core.task import Request

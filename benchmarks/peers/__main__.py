@@ -10,6 +10,7 @@ import dataclasses
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -25,6 +26,8 @@ from benchmarks.peers.workloads import MODELS, Workload
 from pipeline.cli import take_overrides
 from pipeline.run import launch
 
+CLOCKS = {"seconds": time.perf_counter, "cpu_seconds": time.process_time}
+
 DATA = flags.DEFINE_string(
     "data", None, "The folder that holds sgg/vrd, kie/sroie and the rest.", required=True
 )
@@ -36,9 +39,7 @@ LOOPS = flags.DEFINE_bool("loops", True, "Also times the whole loops.")
 CACHES = flags.DEFINE_string(
     "caches", None, "Keeps the compiler caches here, so that a second run starts warm."
 )
-CLOCK = flags.DEFINE_enum(
-    "clock", "seconds", ["seconds", "cpu_seconds"], "On a busy machine, use one thread's CPU time."
-)
+CLOCK = flags.DEFINE_enum("clock", "seconds", list(CLOCKS), "On a busy machine, use one thread's CPU time.")
 
 
 def measure(workload: Workload, caches: Path) -> report.Measured:
@@ -56,9 +57,8 @@ def measure(workload: Workload, caches: Path) -> report.Measured:
     steps = interleave({name: job(name, routes.train, False) for name in names}, workload.rounds)
     measured = report.Measured(workload.model.batches, config.data.batch_size, CLOCK.value, steps, cold)
     measured.step_flops = step_flops
-    measured.best_flops = arithmetic.best_flops_per_second(
-        launch.choose_device(config.device), config.precision
-    )
+    device, clock = launch.choose_device(config.device), CLOCKS[CLOCK.value]
+    measured.best_flops = arithmetic.best_flops_per_second(device, config.precision, clock)
     if LOOPS.value:
         jobs: dict[str, Job] = {}
         for name in (name for name in steps if name != "jax"):

@@ -2,8 +2,7 @@
 
 import contextlib
 import math
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -51,13 +50,13 @@ def flops_per_step(workload: Workload) -> float:
     return counter.get_total_flops() / len(batches)
 
 
-def best_flops_per_second(device: torch.device, precision_name: str) -> float:
+def best_flops_per_second(device: torch.device, precision_name: str, clock: Callable[[], float]) -> float:
     """The fastest of ten products of two large square matrices."""
     side = 8192 if device.type == "cuda" else 1536
     matrix, seconds = torch.randn(side, side, device=device), []
     for _ in range(10):
-        start = time.perf_counter()
+        start = clock()
         with precision.autocast(precision_name, device):
             (matrix @ matrix)[0, 0].item()
-        seconds.append(time.perf_counter() - start)
+        seconds.append(clock() - start)
     return 2 * side**3 / min(seconds)

@@ -1,6 +1,7 @@
 """purestep: the donating step alone, and the real loop."""
 
 import dataclasses
+import importlib
 import itertools
 import tempfile
 from typing import Any
@@ -36,6 +37,7 @@ def bare_step(workload: Workload, compile: bool, pacer: Pacer, *, repeats: bool 
 
 def whole_loop(workload: Workload, compile: bool, pacer: Pacer) -> None:
     """`pipeline.train`, with its logs and one checkpoint, and no validation."""
+    importlib.import_module("orbax.checkpoint")  # Or the first checkpoint would pay for that.
     config = workload.config(compile)
     task = building.build_task(config, pipeline.Request())
     config.task = lambda _: _paced(task, pacer)

@@ -58,7 +58,12 @@ MODELS = {
     "sgg": Model("sgg:small", "sgg/robot", 24, (("model.appearance_dropout", "0"),)),
     "kie": Model("kie:small", "kie/sroie", 12),
     "speech": Model("speech:small", "speech", 3, _DIGITS),
-    "planning": Model("planning:small", "planning/kitti_comma_layout", 4),
+    "planning": Model(
+        "planning:small",
+        "planning/kitti_comma_layout",
+        12,
+        (("data.train", "split.txt"), ("data.val", "split.txt")),
+    ),
     "grounding": Model("grounding:small", "grounding/bccd_voc", 6),
 }
 

@@ -1,4 +1,4 @@
-"""Interleaved timing for the information extraction benchmarks."""
+"""Interleaved timing within one process."""
 
 import os
 import statistics
