@@ -10,7 +10,7 @@ from pipeline.core.task import Request
 from pipeline.data.tokenizers import word_tokenizer
 from pipeline.tasks.grounding.blocks import DyConv
 from tests.helpers import assert_close, assert_same
-from tests.runs import column, train
+from tests.runs import column, last_tensors, train
 from tests.tasks.grounding.harness import batch_of, build, detect, examples_of, tiny_config
 from tests.tasks.grounding.writers import CAPTION, SCENES, edit_json, write_coco, write_images
 
@@ -149,4 +149,4 @@ def test_the_full_preset_takes_a_step(coco, tmp_path):
     settings |= {"model.image_size": 128, "model.backbone_weights": "random", "guard.max_empty_share": 1.0}
     train(tmp_path / "run", settings, tiny_config(coco, "full"))
     assert column(tmp_path / "run", "train", "grad_norm")[0] > 0
-    assert column(tmp_path / "run", "train", "skipped") == [0]
+    assert last_tensors(tmp_path / "run")["opt_state.count"] == 1
