@@ -33,7 +33,8 @@ class Monitor:
             self.patience_best, self.stale = merit, 0
         else:
             self.stale += 1
-        if optim.schedule != "plateau":
+        # A score of 0 says that learning has yet to show, and a lower rate would not help it to.
+        if optim.schedule != "plateau" or merit == 0:
             return
         if _beats(merit, self.plateau_best, optim.plateau_threshold):
             self.plateau_best, self.plateau_stale = merit, 0

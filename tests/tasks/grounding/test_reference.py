@@ -192,7 +192,6 @@ def test_phrase_recall(expected):
 
 
 def test_plateau(expected):
-    """The reference skips an evaluation that scores exactly 0. Here it counts, so it is not offered."""
     case, monitor, rates = expected["plateau"], Monitor(), []
     settings = {
         "gamma": case["gamma"],
@@ -200,7 +199,6 @@ def test_plateau(expected):
         "floor": case["min_lr"] / case["base_lr"],
     }
     for metric in case["metrics"]:
-        if metric:
-            monitor.count(metric, ConfigDict({"schedule": "plateau", "plateau_threshold": 1e-4, **settings}))
+        monitor.count(metric, ConfigDict({"schedule": "plateau", "plateau_threshold": 1e-4, **settings}))
         rates.append(case["base_lr"] * monitor.lr_scale)
     assert rates == pytest.approx(case["lr"])
