@@ -38,6 +38,11 @@ def train(workdir, settings=None, config=None, **options):
     return pipeline.train(configured(settings or {}, config), workdir, **options)
 
 
+def train_shipped(name, workdir, settings):
+    """Trains a task's demo with other settings, and leaves its test split unscored."""
+    train(workdir, settings, config_files.load_config(name), val_only=True)
+
+
 def flags(settings):
     return [f"--config.{key}={value}" for key, value in settings.items()]
 

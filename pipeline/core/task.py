@@ -1,7 +1,7 @@
 """A task: a model and a record of plain functions."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -88,6 +88,8 @@ class Task:
     model: nn.Module
     loss_fn: Callable[..., Tensor | Mapping[str, Tensor] | Loss]
     """(model, batch) -> a mean over examples, a dict of terms, or a `Loss`."""
+
+    _: KW_ONLY
 
     # Used by the steps.
     count_fn: Callable[[Batch], Mapping[str, Tensor]] | None = None

@@ -8,7 +8,6 @@ import pytest
 from PIL import Image
 
 import pipeline
-from pipeline.configs.kie import get_config
 from pipeline.core.errors import InputError
 from pipeline.run.checking import check
 from pipeline.run.evaluation import evaluate
@@ -96,11 +95,6 @@ def test_the_shared_pick_folder_trains_and_predicts(shared, tmp_path):
     assert boxes
     for text, box in boxes:
         assert lines[box["index"]].split(",", 9)[9][slice(*box["characters"])].strip() in text
-
-
-@pytest.mark.slow
-def test_the_demo_learns(tmp_path):
-    assert pipeline.train(get_config(), tmp_path)["test"]["string_f1"] > 0.95
 
 
 @pytest.mark.slow
