@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from absl import app, flags
+from absl import app, flags, logging
 
 from benchmarks.peers import arithmetic, report, routes
 from benchmarks.peers.pacing import Job, interleave
@@ -72,6 +72,7 @@ def measure(workload: Workload, caches: Path) -> report.Measured:
 
 
 def main(overrides: list[tuple[str, str | None]], stray: list[str]) -> int:
+    logging.set_verbosity(logging.WARNING)
     if unknown := [*stray[1:], *(set(NAMES.value) - set(MODELS)), *(set(CHOSEN.value) - set(ROUTES))]:
         raise app.UsageError(f"Unknown: {unknown}. The models are {list(MODELS)}, the routes {list(ROUTES)}.")
     machine = (

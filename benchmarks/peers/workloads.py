@@ -28,6 +28,7 @@ _SHARED = {
     "optim.decay_vectors": "true",
     "optim.groups": "",
     "optim.ema_decay": "0",
+    "monitor.weights": "auto",
     "optim.schedule": "constant",
     "optim.warmup_steps": "0",
     "optim.decay_drop": "0",
