@@ -1,28 +1,20 @@
 """A tiny config, and the parts of the loop that the task's tests need."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
 from pipeline.configs.grounding import get_config
-from pipeline.core.task import Request
-from pipeline.tasks.grounding import build_task
-from pipeline.tasks.grounding.loading import load_data
-from tests.runs import configured
+from tests.tasks.harness import build_with, changed, load_with
 
 
 def tiny_config(root, preset="demo", **changes):
-    """Keys are written with two underscores for the dot."""
-    settings = {key.replace("__", "."): value for key, value in changes.items()}
-    return configured({"data.root": str(root), "data.batch_size": 2, **settings}, get_config(preset))
+    return changed(get_config(preset), {"data.root": str(root), "data.batch_size": 2, **changes})
 
 
-def load(root, request=None, **changes):
-    return load_data(tiny_config(root, **changes), request or Request())
-
-
-def build(root, request=None, **changes):
-    torch.manual_seed(0)
-    return build_task(tiny_config(root, **changes), request)
+load = partial(load_with, tiny_config)
+build = partial(build_with, tiny_config)
 
 
 def examples_of(task, split):

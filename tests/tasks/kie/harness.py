@@ -1,38 +1,28 @@
 """A tiny config, made-up documents, and the parts of the loop that the task's tests need."""
 
+from functools import partial
 from pathlib import Path
 
-import torch
-
 from pipeline.configs.kie import get_config
-from pipeline.core.task import Request
-from pipeline.tasks.kie import build_task
 from pipeline.tasks.kie.documents import Box, Document
-from pipeline.tasks.kie.loading import load_data
+from tests.tasks.harness import build_with, changed, load_with
 
 ENTITIES = ["address", "company", "date", "total"]
 STILL = {"data__char_dropout": 0.0, "data__word_dropout": 0.0, "data__box_jitter": 0.0}
 
 
 def tiny_config(root, preset="demo", **changes):
-    """Keys are written with two underscores for the dot."""
     config = get_config(preset)
     config.data.update(root=str(root), num_workers=0)
     config.log.update(tensorboard=False, pictures=1)
     if preset == "demo":
         config.data.batch_size = 4
         config.model.update(backbone="none", hidden_dim=8, ffn_dim=8, heads=2, graph_dim=4, lstm_dim=4)
-    config.update_from_flattened_dict({key.replace("__", "."): value for key, value in changes.items()})
-    return config
+    return changed(config, changes)
 
 
-def load(root, request=None, **changes):
-    return load_data(tiny_config(root, **changes), request or Request())
-
-
-def build(root, request=None, **changes):
-    torch.manual_seed(0)
-    return build_task(tiny_config(root, **changes), request)
+load = partial(load_with, tiny_config)
+build = partial(build_with, tiny_config)
 
 
 def batch_of(task, split, indices):

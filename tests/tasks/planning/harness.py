@@ -1,17 +1,15 @@
 """A tiny config, and ways to change the generated drives."""
 
 import json
+from functools import partial
 
 import numpy as np
-import torch
 
 import pipeline
 from pipeline.configs.planning import get_config
 from pipeline.core import tracing
-from pipeline.core.task import Request
 from pipeline.data.video import read_frames
-from pipeline.tasks.planning import build_task
-from pipeline.tasks.planning.loading import load_data
+from tests.tasks.harness import build_with, changed, load_with
 
 FRAMES, LABELLED = 25, 19
 FIRST = "Chunk_1/demo_002/0"
@@ -19,7 +17,6 @@ FIRST = "Chunk_1/demo_002/0"
 
 
 def tiny_config(root, preset="demo", **changes):
-    """Keys are written with two underscores for the dot."""
     config = get_config(preset)
     config.data.update(root=str(root), num_workers=0)
     config.log.update(tensorboard=False, pictures=1)
@@ -28,17 +25,11 @@ def tiny_config(root, preset="demo", **changes):
         config.data.update(batch_size=2, clip_frames=8, window_frames=3)
         config.model.update(backbone_stages=2, image_width=32, image_height=16, hidden_dim=6, head_dim=8)
         config.model.update(neck_channels=2, modes=3)
-    config.update_from_flattened_dict({key.replace("__", "."): value for key, value in changes.items()})
-    return config
+    return changed(config, changes)
 
 
-def load(root, request=None, **changes):
-    return load_data(tiny_config(root, **changes), request or Request())
-
-
-def build(root, request=None, **changes):
-    torch.manual_seed(0)
-    return build_task(tiny_config(root, **changes), request)
+load = partial(load_with, tiny_config)
+build = partial(build_with, tiny_config)
 
 
 def train_traced(config, workdir):

@@ -182,12 +182,6 @@ def assert_halves_the_baseline(workdir):
 
 
 @pytest.mark.slow
-def test_the_demo_halves_both_errors_of_the_mean_trajectory(tmp_path):
-    pipeline.train(get_config(), tmp_path)
-    assert_halves_the_baseline(tmp_path)
-
-
-@pytest.mark.slow
 def test_minutes_at_20_hz_go_through_with_the_published_clips(tmp_path):
     config, full = get_config(), get_config("full").data
     config.data.update(

@@ -1,32 +1,28 @@
 """A tiny config, and the parts of the loop that the task's tests need."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
 from pipeline.configs.sgg import get_config
-from pipeline.core.task import Request
-from pipeline.tasks.sgg import build_task
-from pipeline.tasks.sgg.loading import load_data
+from tests.tasks.harness import build_with, changed, load_with
 
 
 def tiny_config(root, preset="demo", **changes):
-    """Keys are written with two underscores for the dot."""
     config = get_config(preset)
     config.data.update(root=str(root), batch_size=4)
     if preset == "demo":
         config.model.update(image_size=64, levels=3, mlp_dim=16, geometry_dim=8, embed_dim=4, hidden_dim=8)
         config.model.update(ffn_dim=8, heads=2, roi_channels=4)
-    config.update_from_flattened_dict({key.replace("__", "."): value for key, value in changes.items()})
-    return config
+    return changed(config, changes)
 
 
-def load(root, request=None, **changes):
-    return load_data(tiny_config(root, **changes), request or Request())
+load = partial(load_with, tiny_config)
 
 
 def build(root, request=None, **changes):
-    torch.manual_seed(0)
-    task = build_task(tiny_config(root, **changes), request)
+    task = build_with(tiny_config, root, request, **changes)
     if task.prepare_fn:
         task.prepare_fn(task.model)
     return task

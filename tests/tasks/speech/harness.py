@@ -1,6 +1,7 @@
 """A tiny config, tiny base models in folders, and the parts of the loop that the task's tests need."""
 
 import json
+from functools import partial
 
 import torch
 import transformers
@@ -8,32 +9,24 @@ import transformers
 import pipeline
 from pipeline import optim
 from pipeline.configs.speech import get_config
-from pipeline.core.task import Request
 from pipeline.data.tokenizers import word_tokenizer
 from pipeline.run import loading
-from pipeline.tasks.speech import build_task, demo
-from pipeline.tasks.speech.loading import load_data
+from pipeline.tasks.speech import demo
+from tests.tasks.harness import build_with, changed, load_with
 
 
 def tiny_config(root, preset="demo", **changes):
-    """Keys are written with two underscores for the dot."""
     config = get_config(preset)
     config.device = "cpu"
     config.data.update(root=str(root), num_workers=0)
     config.log.update(tensorboard=False, pictures=0)
     if preset == "demo":
         config.data.batch_size = 4
-    config.update_from_flattened_dict({key.replace("__", "."): value for key, value in changes.items()})
-    return config
+    return changed(config, changes)
 
 
-def load(root, request=None, **changes):
-    return load_data(tiny_config(root, **changes), request or Request())
-
-
-def build(root, request=None, **changes):
-    torch.manual_seed(0)
-    return build_task(tiny_config(root, **changes), request)
+load = partial(load_with, tiny_config)
+build = partial(build_with, tiny_config)
 
 
 def started(task, **options):
