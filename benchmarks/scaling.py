@@ -34,10 +34,10 @@ def main(_: list[str]) -> None:
             )
         results = interleave(jobs, ROUNDS.value)
     seconds = [statistics.median(one.seconds for one in rounds[1:]) for rounds in results.values()]
-    for (count, rounds), epoch in zip(results.items(), seconds, strict=True):
+    for (label, rounds), epoch in zip(results.items(), seconds, strict=True):
         start, peak = rounds[0].start_mb, max(one.peak_mb for one in rounds)
         print(
-            f"{count} examples: {epoch:.1f} s an epoch; {start:.0f} MB at first, {peak - start:.0f} MB more"
+            f"{label} examples: {epoch:.1f} s an epoch; {start:.0f} MB at first, {peak - start:.0f} MB more"
         )
     print(f"Ten times the examples take {seconds[1] / seconds[0]:.1f}x the time.")
 

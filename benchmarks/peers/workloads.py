@@ -54,7 +54,7 @@ _DIGITS = (
     ("data.test", "digits_test.json"),
 )
 MODELS = {
-    "narrow": Model("sgg:small", "sgg/vrd", 200, has_jax_twin=True),
+    "narrow": Model("sgg:small", "sgg/vrd", 100, has_jax_twin=True),
     "wide": Model("sgg:full", "sgg/vrd", 6, (("data.num_workers", "0"),), has_jax_twin=True),
     "sgg": Model("sgg:small", "sgg/robot", 24, (("model.appearance_dropout", "0"),)),
     "kie": Model("kie:small", "kie/sroie", 12),
