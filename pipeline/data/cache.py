@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.core.errors import InputError
+from pipeline.core.raw import raw_bytes
 from pipeline.data.files import read_bytes
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def stage_key(module: nn.Module, **settings: Any) -> str:
     digest = hashlib.sha256(json.dumps([settings, devices, torch.__version__], sort_keys=True).encode())
     for name, tensor in weights.items():
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(_bytes_of(tensor))
+        digest.update(raw_bytes(tensor))
     return digest.hexdigest()[:32]
 
 
@@ -144,14 +145,9 @@ class FeatureCache:
         return used
 
 
-def _bytes_of(tensor: Tensor) -> memoryview:
-    flat = tensor.detach().cpu().contiguous().reshape(-1)
-    return flat.view(torch.uint8).numpy().data if flat.numel() else memoryview(b"")
-
-
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
     crc = 0
     for name, tensor in sorted(tensors.items()):
         crc = zlib.crc32(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode(), crc)
-        crc = zlib.crc32(_bytes_of(tensor), crc)
+        crc = zlib.crc32(raw_bytes(tensor), crc)
     return str(crc)

@@ -22,7 +22,7 @@ def timm_name(name: str, key: str) -> str:
         return name
     known = timm.list_pretrained() if "." in name else timm.list_models()
     if name not in known:
-        raise InputError(f"{_spelled(key)}={name!r} is not a timm model.{did_you_mean(name, known)}")
+        raise InputError(f"config.{key}={name!r} is not a timm model.{did_you_mean(name, known)}")
     return name
 
 
@@ -42,7 +42,7 @@ def load_hugging_face(loader: Any, name: str, key: str, **options: Any) -> Any:
     """
     folder = Path(name).expanduser()
     if not folder.is_dir() and (name.startswith(("/", ".", "~")) or folder.exists()):
-        raise InputError(f"{_spelled(key)}={name!r} is not a folder. Give a model's folder or its hub name.")
+        raise InputError(f"config.{key}={name!r} is not a folder. Give a model's folder or its hub name.")
     remedy = "Give a Hugging Face model's name, and check the network, or give a folder that holds one."
     # Whether a load draws random numbers depends on its files; the other parts' weights must not.
     with _explaining(name, key, remedy), torch.random.fork_rng(devices=[]), _quiet_transformers():
@@ -54,9 +54,7 @@ def load_hugging_face(loader: Any, name: str, key: str, **options: Any) -> Any:
         )
     # Checkpoints of text encoders often lack the pooler, which nothing here uses.
     if missing := sorted(weight for weight in report["missing_keys"] if "pooler." not in weight):
-        log.warning(
-            "%s=%r lacks %s, which start from random values.", _spelled(key), name, listed(missing, 4)
-        )
+        log.warning("config.%s=%r lacks %s, which start from random values.", key, name, listed(missing, 4))
     return model
 
 
@@ -84,12 +82,6 @@ def _quiet_transformers() -> Iterator[None]:
 def _explaining(name: str, key: str, remedy: str) -> Iterator[None]:
     try:
         yield
-    except (
-        Exception
-    ) as error:  # The libraries, the hub client and its HTTP library each have their own kinds.
+    except Exception as error:  # Each library on the way to the hub has its own kinds.
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(f"{_spelled(key)}={name!r} cannot be loaded: {reason}\n{remedy}") from None
-
-
-def _spelled(key: str) -> str:
-    return f"config.{key.removeprefix('config.')}"
+        raise InputError(f"config.{key}={name!r} cannot be loaded: {reason}\n{remedy}") from None
