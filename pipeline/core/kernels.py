@@ -6,7 +6,7 @@ CPU, reading one is free; elsewhere they stay on the device, and the host never 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,6 +16,7 @@ from pipeline.core import modes
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("purestep", "DEF")
+_PART_ELEMENTS = 2**18
 
 
 def operator(*mutated: str, fake: Callable[..., Any] = lambda *_: None) -> Callable[[Kernel], Kernel]:
@@ -71,9 +72,10 @@ def sgd_(
                 _assign_(trace[index], moment, apply)
             _assign_(param, param - lr * direction, apply)
     elif not lr.is_cpu or apply:
-        grads, options = _fused_arguments(params, grads, lr, decay, clip, apply, decoupled=False)
-        options.update(momentum=momentum, dampening=0.0, nesterov=nesterov, is_first_step=False)
-        torch._fused_sgd_(params, grads, trace, **options)
+        for part in _parts(params):
+            scaled, options = _fused_arguments(params[part], grads[part], lr, decay, clip, apply, False)
+            options.update(momentum=momentum, dampening=0.0, nesterov=nesterov, is_first_step=False)
+            torch._fused_sgd_(params[part], scaled, trace[part], **options)
 
 
 @operator("params", "mu", "nu", "nu_max")
@@ -107,10 +109,11 @@ def adam_(
             direction = first / (1 - beta1**time) / ((second / (1 - beta2 ** time.double())).sqrt() + eps)
             _assign_(param, param - lr * _decayed(direction, param, decay if decoupled else None), apply)
     elif not lr.is_cpu or apply:
-        grads, options = _fused_arguments(params, grads, lr, decay, clip, apply, decoupled)
-        options.update(beta1=beta1, beta2=beta2, eps=eps, amsgrad=bool(nu_max))
         fused = torch._fused_adamw_ if decoupled else torch._fused_adam_
-        fused(params, grads, mu, nu, nu_max, [time] * len(params), **options)
+        for part in _parts(params):
+            scaled, options = _fused_arguments(params[part], grads[part], lr, decay, clip, apply, decoupled)
+            options.update(beta1=beta1, beta2=beta2, eps=eps, amsgrad=bool(nu_max))
+            fused(params[part], scaled, mu[part], nu[part], nu_max[part], [time] * len(scaled), **options)
 
 
 @operator("averages")
@@ -146,6 +149,17 @@ def _scaled(grad: Tensor, clip: Tensor | None) -> Tensor:
 
 def _decayed(direction: Tensor, param: Tensor, decay: Tensor | None) -> Tensor:
     return direction if decay is None else direction + decay * param
+
+
+def _parts(params: list[Tensor]) -> Iterator[slice]:
+    """A CPU updates a few tensors at a time, so that their clipped gradients are small and stay in cache."""
+    start = elements = 0
+    for index, param in enumerate(params if params[0].is_cpu else ()):
+        if elements >= _PART_ELEMENTS:
+            yield slice(start, index)
+            start, elements = index, 0
+        elements += param.numel()
+    yield slice(start, None)
 
 
 def _fused_arguments(

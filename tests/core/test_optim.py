@@ -47,6 +47,16 @@ def test_fifty_steps_match_torch_optim(rule, clip_norm, device):
 
 
 @pytest.mark.parametrize("rule", RULES)
+def test_updating_a_few_tensors_at_a_time_changes_no_bit(rule, monkeypatch):
+    ours, _, options = RULES[rule]
+    start = pipeline.init_state(mlp_task(), ours(0.02, clip_norm=0.3, **options))
+    batches = [make_batch(seed) for seed in range(3)]
+    at_once = run_steps(start, batches)
+    monkeypatch.setattr("pipeline.core.kernels._PART_ELEMENTS", 20)
+    assert_same(run_steps(start, batches), at_once)
+
+
+@pytest.mark.parametrize("rule", RULES)
 def test_a_vmapped_ensemble_matches_its_members(rule):
     ours, _, options = RULES[rule]
     task, optimizer = mlp_task(batchnorm=False), ours(0.02, clip_norm=0.3, **options)
