@@ -26,6 +26,7 @@ Backend = Callable[[torch.fx.GraphModule, list[Tensor]], FlatFn]
 
 _TRACING_SEED = rng.derive_seed("tracing")  # None that a model would set itself.
 _SHARED_LIMIT = 64
+_SMALL_WORK = 2**19  # Elements of the largest tensor, times the threads that could share it.
 _shared: OrderedDict[str, FlatFn] = OrderedDict()
 
 
@@ -64,10 +65,19 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> FlatFn:
     key = _fingerprint(graph, inputs)
     if key not in _shared:
         with torch.no_grad():
-            _shared[key] = compile_graph(keep_pooling_kernels(use_cheap_masks(graph)), [*inputs])
+            options = {"cpp.threads": 1} if _too_small_to_share(graph) else {}
+            rewritten = keep_pooling_kernels(use_cheap_masks(graph))
+            _shared[key] = compile_graph(rewritten, [*inputs], options=options)
         if len(_shared) > _SHARED_LIMIT:
             _shared.popitem(last=False)
     return _shared[key]
+
+
+def _too_small_to_share(graph: torch.fx.GraphModule) -> bool:
+    """Whether threads would cost the generated CPU kernels more, in waits and atomic sums, than they save."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in graph.graph.nodes])
+    sizes = [value.numel() for value in values if isinstance(value, Tensor)]
+    return all(isinstance(size, int) and size * torch.get_num_threads() <= _SMALL_WORK for size in sizes)
 
 
 def shared_graph_count() -> int:
