@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from absl import app, flags, logging
 
-from benchmarks.peers import arithmetic, report, routes
+from benchmarks.peers import arithmetic, report, routes, workloads
 from benchmarks.peers.pacing import Job, interleave
 from benchmarks.peers.routes import OURS, ROUTES
 from benchmarks.peers.workloads import MODELS, Workload
@@ -60,6 +60,7 @@ def measure(workload: Workload, caches: Path) -> report.Measured:
     device, clock = launch.choose_device(config.device), CLOCKS[CLOCK.value]
     measured.best_flops = arithmetic.best_flops_per_second(device, config.precision, clock)
     if LOOPS.value:
+        measured.loading_seconds = workloads.loading_seconds(workload)
         jobs: dict[str, Job] = {}
         for name in (name for name in steps if name != "jax"):
             if name in OURS:

@@ -13,7 +13,7 @@ from benchmarks.peers import workloads
 from benchmarks.peers.pacing import Pacer
 from benchmarks.peers.workloads import Workload
 from pipeline.core.parallel import DataParallel
-from pipeline.run import building, solver
+from pipeline.run import allocator, building, compiling, solver
 from pipeline.run.durations import Calendar
 
 
@@ -26,13 +26,14 @@ def bare_step(workload: Workload, compile: bool, pacer: Pacer, *, repeats: bool 
     pacer.ready()
     optimizer = solver.build_optimizer(config, workload.steps, Calendar.of(config, task))
     state = solver.first_state(config, task, optimizer, encoder.device, DataParallel.current())
-    step = pipeline.jit(pipeline.train_step, donate=True, compile=compile)
-    for batch in itertools.cycle(batches):
-        pacer.tick()
-        state, metrics = step(state, batch)
-        pacer.record(metrics["loss"])
-        if step.fallback:
-            raise RuntimeError(f"The step did not compile: {step.fallback}")
+    step = compiling.donating_step(compile)
+    with allocator.keeping_freed_memory():  # As in the loop.
+        for batch in itertools.cycle(batches):
+            pacer.tick()
+            state, metrics = step(state, batch)
+            pacer.record(metrics["loss"])
+            if step.fallback:
+                raise RuntimeError(f"The step did not compile: {step.fallback}")
 
 
 def whole_loop(workload: Workload, compile: bool, pacer: Pacer) -> None:

@@ -24,6 +24,7 @@ class Measured:
     """The routes whose compiler cache was empty."""
     loops: Rounds = field(default_factory=dict)
     loop_steps: Rounds = field(default_factory=dict)
+    loading_seconds: float = 0.0
     step_flops: float = 0.0
     best_flops: float = 0.0
 
@@ -105,6 +106,8 @@ def comparisons(measured: Measured) -> list[str]:
             lines.append(
                 f"{ROUTES[name].title}: the whole loop takes {loop / step - 1:+.1%} of its bare step's time"
             )
+    if measured.loading_seconds:
+        lines.append(f"Loading alone takes {1000 * measured.loading_seconds:.1f} ms a step.")
     return lines
 
 

@@ -1,5 +1,6 @@
 """The models, and the one optimizer setting that every route trains them with."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -101,6 +102,16 @@ def build(config: ConfigDict) -> tuple[Task, TrainState]:
     )
     loading.prepare(state)
     return task, state
+
+
+def loading_seconds(workload: Workload) -> float:
+    """To read, collate and encode one step's batch, once the feature cache is full."""
+    config = workload.config(compile=False)
+    _, state = build(config)
+    for _ in range(2):
+        start = time.perf_counter()
+        load_batches(state, config, workload.model.batches, bucketed=False)
+    return (time.perf_counter() - start) / workload.model.batches
 
 
 def load_batches(state: TrainState, config: ConfigDict, count: int, *, bucketed: bool) -> list[Batch]:

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from pipeline.core.jit import Jitted, jit
 from pipeline.core.state import TrainState
 from pipeline.core.steps import train_step
-from pipeline.run import loading, signals
+from pipeline.run import allocator, loading, signals
 from pipeline.run.team import Team
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,7 @@ def donating_step(compile: bool) -> Jitted:
         log.info("Compiling graph %d of the step, for new batch shapes.", step.num_graphs + 1)
         with signals.shielding_children():  # A killed compiler would send this step down another route.
             compiled = tracing.inductor(graph, inputs)
+        allocator.release_freed_memory()
         log.info("Compiled in %.0f s.", time.monotonic() - start)
         return compiled
 

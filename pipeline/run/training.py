@@ -18,6 +18,7 @@ from pipeline.core.sharding import gather_state
 from pipeline.core.state import TrainState
 from pipeline.core.task import Request, Task
 from pipeline.run import (
+    allocator,
     building,
     checkpoints,
     compiling,
@@ -170,9 +171,9 @@ def _train(
         owned.callback(writer.close)
     _announce(context, state, plan, horizon, bool(compiles))
 
-    state = Loop(plan, state, progress, logbook, writer, on_evaluation).run(
-        compiling.donating_step(bool(compiles))
-    )
+    with allocator.keeping_freed_memory():
+        loop = Loop(plan, state, progress, logbook, writer, on_evaluation)
+        state = loop.run(compiling.donating_step(bool(compiles)))
     ending = f"Stopped early: {progress.stop_reason}." if progress.stop_reason else "Finished."
     log.info("%s %d steps took %s.", ending, int(state.step), console.duration(progress.seconds))
     _score_best(context, state, plan, progress, logbook, val_only)
