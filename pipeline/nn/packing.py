@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,10 +42,11 @@ class Packing(NamedTuple):
 
 def pack(counts: Sequence[int], *, rows: int = 1, examples: int = 1, slots: int = 1) -> Packing:
     """The packing of examples with `counts` rows each, padded to at least the given sizes."""
-    sizes = torch.tensor([*counts] + [0] * (examples - len(counts)))
-    filled = torch.arange(max([slots, *counts])) < sizes[:, None]
-    row = (filled.flatten().cumsum(0).view_as(filled) - 1) * filled
+    sizes = np.array([*counts] + [0] * (examples - len(counts)))
+    filled = np.arange(max([slots, *counts])) < sizes[:, None]
     total = sum(counts)
-    places = torch.zeros(2, max(rows, total), dtype=torch.int64)
-    places[:, :total] = filled.nonzero().T
-    return Packing(row, filled, places[0].clone(), places[1].clone(), torch.arange(places.shape[1]) < total)
+    row = np.zeros(filled.shape, np.int64)
+    row[filled] = np.arange(total)
+    places = np.zeros((2, max(rows, total)), np.int64)
+    places[:, :total] = filled.nonzero()
+    return Packing(*map(torch.tensor, (row, filled, *places, np.arange(places.shape[1]) < total)))

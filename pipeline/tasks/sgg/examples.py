@@ -98,15 +98,16 @@ def training_example(scene: Scene, sampling: Sampling) -> Example:
         positives, related = _match_relations(scene, objects, sampling.match_iou)
 
     # After a shuffle, the first of a pair's predicates is a random one of them.
-    positives = np.random.permutation(positives)
-    _, first = np.unique(positives[:, 0] * len(related) + positives[:, 1], return_index=True)
+    count, triplets = len(related), positives.tolist()
+    np.random.shuffle(triplets)
+    targets = {subject * count + other: predicate for subject, other, predicate in reversed(triplets)}
     most_positives = max(1, int(sampling.pairs_per_image * sampling.positive_fraction))
-    positives = positives[np.random.permutation(first)[:most_positives]]
-    unrelated = np.argwhere(_candidates(scene, objects, sampling) & ~related)
-    negatives = unrelated[np.random.permutation(len(unrelated))[: sampling.pairs_per_image - len(positives)]]
+    chosen = _sample(sorted(targets), most_positives)
+    unrelated = (_candidates(scene, objects, sampling) & ~related).ravel().nonzero()[0].tolist()
+    cells = chosen + _sample(unrelated, sampling.pairs_per_image - len(chosen))
 
-    pairs = np.concatenate([positives[:, :2], negatives])
-    predicates = np.concatenate([positives[:, 2], np.zeros(len(negatives), np.int64)])
+    pairs = np.array([divmod(cell, count) for cell in cells], np.int64).reshape(-1, 2)
+    predicates = np.array([targets[cell] for cell in chosen] + [0] * (len(cells) - len(chosen)), np.int64)
     objects = objects._replace(boxes=_jitter(objects.boxes, sampling.box_jitter))
     if sampling.mirrored_predicates is not None and np.random.rand() < 0.5:
         mirrored = sampling.mirrored_predicates[predicates]
@@ -114,9 +115,13 @@ def training_example(scene: Scene, sampling: Sampling) -> Example:
             boxes = objects.boxes.copy()
             boxes[:, [0, 2]] = scene.width - 1 - boxes[:, [2, 0]]
             objects, predicates = objects._replace(boxes=boxes), mirrored
-    return Example(
-        scene, "train", objects, pairs, predicates, (related | related.T)[pairs[:, 0], pairs[:, 1]]
-    )
+    return Example(scene, "train", objects, pairs, predicates, (related | related.T).take(cells))
+
+
+def _sample(cells: list[int], count: int) -> list[int]:
+    """Lists, because at these sizes each NumPy call costs more than its work."""
+    np.random.shuffle(cells)
+    return cells[:count]
 
 
 def mirror_table(predicates: Sequence[str]) -> np.ndarray:
@@ -133,7 +138,8 @@ def mirror_table(predicates: Sequence[str]) -> np.ndarray:
 
 def _jitter(boxes: np.ndarray, deviation: float) -> np.ndarray:
     shares = np.random.normal(0, deviation, boxes.shape).clip(-0.45, 0.45)  # Sides must not cross.
-    return (boxes + shares * np.tile(boxes[:, 2:] - boxes[:, :2], 2)).astype(np.float32)
+    sides = boxes[:, 2:] - boxes[:, :2]
+    return (boxes + shares * np.concatenate([sides, sides], 1)).astype(np.float32)
 
 
 def _candidates(scene: Scene, objects: Detections, sampling: Sampling) -> np.ndarray:
