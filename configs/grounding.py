@@ -21,7 +21,7 @@ def _full() -> ConfigDict:
 
     data = config.data
     data.images = "auto"  # Or a folder.
-    data.demo_images = 0  # Generated when there is no root.
+    data.demo_size = 0  # Generated when there is no root.
     data.class_prompts = ""  # JSON, or a JSON file: other words for the classes.
     data.max_tokens = 256
     data.max_negatives = 85  # Absent classes in a training prompt.
@@ -109,7 +109,7 @@ def _small() -> ConfigDict:
 def _demo() -> ConfigDict:
     config = _small()
     config.data.update(
-        demo_images=1200, batch_size=8, eval_batch_size=20, preview_rows=100, min_zoom=0.95, max_zoom=1.05
+        demo_size=1200, batch_size=8, eval_batch_size=20, preview_rows=100, min_zoom=0.95, max_zoom=1.05
     )
     model = config.model
     model.update(backbone="test_resnet", backbone_weights="random", frozen_stride=0, freeze_batchnorm=False)

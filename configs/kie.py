@@ -21,7 +21,7 @@ def _full() -> ConfigDict:
 
     data = config.data
     data.images = "auto"  # Or a folder.
-    data.demo_documents = 0  # Generated when there is no root.
+    data.demo_size = 0  # Generated when there is no root.
     data.entities = ()  # By default, all that the training data has.
     data.box_types = "auto"  # Whether .tsv lines end in a type: "yes" or "no".
     data.tagging = "auto"  # Or "box_level", "document_level", "box_and_within_box_level".
@@ -98,7 +98,7 @@ def _small() -> ConfigDict:
 
 def _demo() -> ConfigDict:
     config = _small()
-    config.data.update(demo_documents=200, batch_size=8, eval_batch_size=20, buckets=1)
+    config.data.update(demo_size=200, batch_size=8, eval_batch_size=20, buckets=1)
     config.model.update(backbone="test_resnet", image_width=64, image_height=96, roi_channels=8)
     config.model.update(hidden_dim=32, ffn_dim=64, graph_dim=16, lstm_dim=32, lstm_layers=1, dropout=0.0)
     config.train.update(epochs=6.0, log_every=25)

@@ -28,7 +28,7 @@ def _full() -> ConfigDict:
     data.clip_frames = 800
     data.window_frames = 40  # Frames in one update; the state is carried on, without its gradient.
     data.skip_bad_segments = False
-    data.demo_drives = 0  # Generated when there is no root.
+    data.demo_size = 0  # Generated when there is no root.
     data.demo_seconds = 20.0
     data.update(batch_size=6, eval_batch_size=1, num_workers=4, val_fraction=0.2)
 
@@ -87,7 +87,7 @@ def _small() -> ConfigDict:
 
 def _demo() -> ConfigDict:
     config = _small()
-    config.data.update(demo_drives=32, frame_rate=5.0, horizon_seconds=4.0, anchors=9, anchor_power=1.0)
+    config.data.update(demo_size=32, frame_rate=5.0, horizon_seconds=4.0, anchors=9, anchor_power=1.0)
     config.data.update(clip_frames=8, window_frames=2, batch_size=16)
     config.model.update(backbone="test_resnet", backbone_weights="random", image_width=48, image_height=24)
     config.model.update(hidden_dim=32, head_dim=64, modes=2, regression_weight=4.0)

@@ -21,7 +21,7 @@ def _full() -> ConfigDict:
 
     data = config.data
     data.images = "auto"  # A folder, or "none" to train on geometry and labels alone.
-    data.demo_images = 0  # Generated when there is no root.
+    data.demo_size = 0  # Generated when there is no root.
     data.max_boxes = 200
     data.pairs_per_image = 256
     data.positive_fraction = 0.25
@@ -108,7 +108,7 @@ def _small() -> ConfigDict:
 
 def _demo() -> ConfigDict:
     config = _small()
-    config.data.update(demo_images=500, pairs_per_image=96, box_jitter=0.0)
+    config.data.update(demo_size=500, pairs_per_image=96, box_jitter=0.0)
     config.model.update(backbone="test_resnet", backbone_weights="random", image_size=128, levels=5)
     config.model.update(map_channels=8, appearance_dropout=0.0, dropout=0.0)
     config.model.update(mlp_dim=128, embed_dim=32, pre_norm=True, logit_adjustment=0.0)

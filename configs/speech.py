@@ -21,7 +21,7 @@ def _full() -> ConfigDict:
     config.precision = "fp16"
 
     data = config.data
-    data.demo_clips = 0  # Generated when there is no root.
+    data.demo_size = 0  # Generated when there is no root.
     data.train_prompts = ""  # A file, or "none". By default, one in the root such as train_prompt.json.
     data.test_prompts = ""
     data.template = "USER: {}\nASSISTANT:"
@@ -101,7 +101,7 @@ def _small() -> ConfigDict:
 
 def _demo() -> ConfigDict:
     config = _small()
-    config.data.update(demo_clips=800, batch_size=16, eval_batch_size=50, buckets=1)
+    config.data.update(demo_size=800, batch_size=16, eval_batch_size=50, buckets=1)
     config.model.update(whisper="tiny-random", llm="tiny-random")
     config.model.update(qformer_dim=32, qformer_ffn_dim=64, qformer_heads=2, qformer_layers=1, dropout=0.0)
     config.model.lora_rank = 16

@@ -12,7 +12,7 @@ from pipeline import cli, tasks
 from pipeline.core import tracing
 from pipeline.run import config_files
 from tests.helpers import assert_close, assert_same
-from tests.runs import ROOT, last_tensors, rows, run_ranks, train_shipped
+from tests.runs import ROOT, flags, last_tensors, rows, run_ranks, train_shipped
 
 MODULES = "task settings loading examples batches model loss metrics inference drawing demo"
 LEARNT = {
@@ -97,6 +97,7 @@ def test_the_files_and_presets_are_those_of_every_task(name):
         {key for key in config_files.flatten(preset) if "spaces" not in key} for preset in (demo, small, full)
     ]
     assert keys[0] == keys[1] == keys[2]
+    assert demo.data.demo_size > small.data.demo_size == 0
 
 
 def test_the_demo_learns(name, demo):
@@ -143,6 +144,19 @@ def test_two_processes_match_one(name, cache, eager, tmp_path):
     together = {"parallel.sync_batchnorm": True, "parallel.shard_optimizer": True}
     run_ranks(tmp_path, 2, train_shipped, name, tmp_path / "two", COMPARABLE | cache | together)
     assert_same_training(tmp_path / "two", eager)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_the_demo_learns_compiled_on_a_gpu(name, cache, tmp_path, precision):
+    run(
+        f"--config={name}",
+        f"--workdir={tmp_path}",
+        *flags(cache | {"device": "cuda", "precision": precision}),
+    )
+    assert "runs uncompiled" not in (tmp_path / "log.txt").read_text()
+    baselines = read(tmp_path / "report.json")["baselines"]["test"]
+    assert LEARNT[name](read(tmp_path / "results.json")["test"], baselines)
 
 
 @pytest.mark.parametrize("backend", ["fx", pytest.param("inductor", marks=pytest.mark.slow)])

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from pipeline.core.errors import InputError
+from pipeline.data.files import list_files
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
@@ -19,6 +20,20 @@ MAX_IMAGE_BYTES = 2**30
 # Pillow would hand some other formats, such as EPS, to an outside program.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _QUARTER_TURNS = (5, 6, 7, 8)
+_SAME_SHAPE = 0.02
+
+
+def images_to_predict(data: Path) -> dict[str, Path]:
+    """The image that `--data` names, or those under that folder, by their paths from it."""
+    paths = [data] if data.is_file() else list_files(data, IMAGE_SUFFIXES, recursive=True)
+    if not paths or paths[0].suffix.lower() not in IMAGE_SUFFIXES:
+        raise InputError(f"--data: {data} is not an image or annotations, and holds neither.")
+    return {path.relative_to(data if data.is_dir() else data.parent).as_posix(): path for path in paths}
+
+
+def same_shape(first: tuple[float, float], second: tuple[float, float]) -> bool:
+    """Whether two (width, height) can be those of one picture, resized."""
+    return abs(first[0] * second[1] / (first[1] * second[0]) - 1) <= _SAME_SHAPE
 
 
 def image_size(path: Path) -> tuple[int, int]:

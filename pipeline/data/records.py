@@ -5,6 +5,7 @@ with located(f"{path}, annotation {index}"):
 """
 
 import math
+import re
 import reprlib
 import unicodedata
 from collections import defaultdict
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from pipeline.core.errors import InputError, listed
+from pipeline.data.files import folded
 
 MAX_MAGNITUDE = 2**63
 
@@ -93,6 +95,11 @@ def identifier(value: Any, name: str) -> int | str:
     written = text(value, name)
     digits = written.removeprefix("-").removesuffix(".0")
     return int(written.removesuffix(".0")) if digits.isdecimal() and len(digits) < 40 else written
+
+
+def name_key(name: str) -> str:
+    """Labels match whatever their case, and whether words are joined by a space, _ or -."""
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded(name).strip())
 
 
 class Tally:

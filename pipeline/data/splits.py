@@ -81,17 +81,17 @@ def split_files(root: Path, data: Any, candidates: Iterable[Path]) -> dict[str, 
 def in_order(splits: Mapping[str, T]) -> dict[str, T]:
     """Train first, then validation, then test, then any other."""
     rank = {name: position for position, name in enumerate(_WORDS)}
-    return dict(sorted(splits.items(), key=lambda item: rank.get(item[0].split("/")[0], len(rank))))
+    return dict(sorted(splits.items(), key=lambda item: rank.get(kind_of(item[0]), len(rank))))
 
 
-def is_split(name: str, kind: str) -> bool:
-    """Whether the split `name` is of that kind: "val/night" is a "val"."""
-    return name.split("/")[0] == kind
+def kind_of(name: str) -> str:
+    """The split "val/night" is a "val"."""
+    return name.partition("/")[0]
 
 
 def lacks_validation(names: Collection[str], data: Any) -> bool:
     """Whether a validation split has to be carved from train, given the splits that the data has."""
-    return "train" in names and not data["val"].strip() and not any(is_split(name, "val") for name in names)
+    return "train" in names and not data["val"].strip() and "val" not in map(kind_of, names)
 
 
 def with_validation(

@@ -14,6 +14,7 @@ from pipeline import tasks
 from pipeline.core.errors import InputError
 from pipeline.core.task import Request, Task
 from pipeline.data import order
+from pipeline.data.splits import kind_of
 from pipeline.run import config_checks, config_files, identity
 
 
@@ -65,7 +66,7 @@ def data_id(task: Task) -> str:
 
 def split_names(task: Task, kind: str) -> list[str]:
     """The splits called `kind` or `kind/NAME`."""
-    return [name for name in task.splits if name.partition("/")[0] == kind]
+    return [name for name in task.splits if kind_of(name) == kind]
 
 
 def length_of(split: object) -> int | None:
@@ -76,7 +77,7 @@ def _check_splits(task: Task) -> None:
     if "train" not in task.splits:
         raise InputError("The task has no training data. Give it splits={'train': dataset, ...}.")
     for name, split in task.splits.items():
-        if name != "train" and name.partition("/")[0] not in ("val", "test", "predict"):
+        if name != "train" and kind_of(name) not in ("val", "test", "predict"):
             raise InputError(f"The task has a split {name!r}. Use train, val, val/NAME, test or test/NAME.")
         if length_of(split) == 0:
             raise InputError(

@@ -38,7 +38,7 @@ def write_scenes(folder: Path, images: int) -> None:
 
 def write_demo(config: Any, folder: Path) -> Path:
     """Writes the demo's test scenes, and returns a path for `--data`."""
-    _write_split(folder, "test", max(4, config.data.demo_images // 20))
+    _write_split(folder, "test", max(4, config.data.demo_size // 20))
     return folder
 
 

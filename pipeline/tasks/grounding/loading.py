@@ -13,10 +13,11 @@ from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Request
 from pipeline.data import records
 from pipeline.data.files import existing_path, find_path, list_files, portable
-from pipeline.data.images import IMAGE_SUFFIXES, image_size
+from pipeline.data.images import IMAGE_SUFFIXES, image_size, images_to_predict
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
-from pipeline.data.splits import count_leaks, is_split, keys_for
+from pipeline.data.selection import requested_splits, whole_split
+from pipeline.data.splits import count_leaks, keys_for
 from pipeline.tasks.grounding import demo, formats, wording
 from pipeline.tasks.grounding.placing import place
 from pipeline.tasks.grounding.samples import Category, ClassList, Sample, make_sample
@@ -39,7 +40,7 @@ def load_data(config: Any, request: Request) -> Data:
     trained = [Category(*entry) for entry in assets["classes"]] if assets else []
     if assets and request.mode == "export":
         return Data(trained, assets["overrides"], {}, Path(), [])
-    count = config.data.demo_images
+    count = config.data.demo_size
     write_demo = partial(demo.write_scenes, images=count) if count else None
     root = data_root(config, request, f"grounding-v{demo.VERSION}-{count}", write_demo)
     folder = root if root.is_dir() else root.parent
@@ -87,31 +88,9 @@ def _read_annotated(
     keys = keys_for(root, config.data, request)
     if request.data is not None and keys.format != "auto" and keys.format not in formats.find(root):
         keys.format = "auto"  # It was written for the training folder.
-    everything = "predict" if request.mode == "predict" else "all" if request.split == "all" else None
-    whole = bool(everything and request.assets)
-    corpus = read_corpus(root, keys, trained, tally, whole=whole)
-    splits = {everything: corpus.samples} if everything else {}
-    if whole:
-        return corpus, splits
-    complete = complete_splits(corpus, keys, tally)
-    if request.mode in ("train", "check", "export"):
-        if "train" not in complete:
-            raise InputError(
-                f"{root} has no training split (it has: {listed(complete) or 'none'}). Name its annotations "
-                "in config.data.train."
-            )
-        return corpus, complete
-    kind = request.split or "val"
-    splits = splits or {name: samples for name, samples in complete.items() if is_split(name, kind)}
-    if not splits:
-        raise InputError(
-            f"{root} has no {kind} split, only {listed(complete)}. --split=all scores all of it."
-        )
-    # Without a run to open, the words of an encoder that started from scratch come from the training split.
-    return corpus, splits if request.assets or "train" not in complete else {
-        "train": complete["train"],
-        **splits,
-    }
+    corpus = read_corpus(root, keys, trained, tally, whole=bool(whole_split(request) and request.assets))
+    divided = partial(complete_splits, corpus, keys, tally)
+    return corpus, requested_splits(request, root, lambda: corpus.samples, divided, scores_untrained=True)
 
 
 def _image_folder(root: Path, written: str, optional: bool) -> Path:
@@ -127,11 +106,8 @@ def _image_folder(root: Path, written: str, optional: bool) -> Path:
 
 
 def _bare_images(root: Path, classes: int) -> list[Sample]:
-    paths = [root] if root.is_file() else list_files(root, IMAGE_SUFFIXES, recursive=True)
-    if not paths or paths[0].suffix.lower() not in IMAGE_SUFFIXES:
-        raise InputError(f"--data: {root} is not an image or annotations, and holds neither.")
-    names = [path.relative_to(root if root.is_dir() else root.parent).as_posix() for path in paths]
-    ids = [records.identifier(path.stem.strip() or path.name, str(path)) for path in paths]
+    paths = images_to_predict(root)
+    ids = [records.identifier(path.stem.strip() or path.name, str(path)) for path in paths.values()]
     uses, asked = Counter(ids), tuple(range(classes))
     return [
         replace(
@@ -139,7 +115,7 @@ def _bare_images(root: Path, classes: int) -> list[Sample]:
             image=path,
             classes=asked,
         )
-        for own, name, path in zip(ids, names, paths, strict=True)
+        for own, (name, path) in zip(ids, paths.items(), strict=True)
     ]
 
 

@@ -10,12 +10,11 @@ import numpy as np
 from pipeline.core.errors import InputError, listed
 from pipeline.data.boxes import area
 from pipeline.data.files import FileIndex, list_files
-from pipeline.data.images import IMAGE_SUFFIXES, image_size
+from pipeline.data.images import IMAGE_SUFFIXES, image_size, same_shape
 from pipeline.data.records import Tally
 from pipeline.tasks.grounding.samples import Sample
 
 MAX_BOXES = 5000
-_SAME_SHAPE = 0.02  # Aspect ratios this close are one picture, resized.
 
 
 def place(samples: Sequence[Sample], folder: Path, tally: Tally) -> list[Sample]:
@@ -48,7 +47,7 @@ def _fit(sample: Sample, size: tuple[int, int], tally: Tally) -> Sample:
             "Cut the image into tiles."
         )
     zoom = np.divide(size, sample.size) if all(sample.size) else np.ones(2)
-    if abs(zoom[0] / zoom[1] - 1) > _SAME_SHAPE:
+    if all(sample.size) and not same_shape(size, sample.size):
         raise InputError(
             f"{sample.source}: the boxes of {sample.name} are for {sample.size[0]} x {sample.size[1]}, "
             f"but {sample.image} is {size[0]} x {size[1]} when upright. Correct the annotated size, or the "

@@ -1,6 +1,5 @@
 """What the readers give: an image with its boxes, and the class list or caption that names them."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pipeline.core.errors import InputError
-from pipeline.data.files import folded
+from pipeline.data.records import name_key
 
 Span = tuple[int, int]
 """[start, end) in characters."""
@@ -20,11 +19,6 @@ Phrase = tuple[Span, ...]
 class Category(NamedTuple):
     id: int | str
     name: str
-
-
-def name_key(name: str) -> str:
-    """Class names match whatever their case, and whether words are joined by a space, _ or -."""
-    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded(name).strip())
 
 
 class Box(NamedTuple):

@@ -17,7 +17,7 @@ _RANGES: list[Range] = [
     ),
     at_least(
         0,
-        "data.demo_images data.max_negatives data.preview_rows model.frozen_stride model.mlm_weight",
+        "data.demo_size data.max_negatives data.preview_rows model.frozen_stride model.mlm_weight",
     ),
     between(32, 4096, "model.image_size model.max_image_size"),
     between(4, 8192, "data.max_tokens"),

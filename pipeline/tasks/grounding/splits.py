@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.errors import InputError
 from pipeline.data.files import find_path, folded, list_files, portable
 from pipeline.data.records import Tally
+from pipeline.data.selection import listed_items
 from pipeline.data.splits import (
     in_order,
     lacks_validation,
@@ -158,16 +158,6 @@ def _select(samples: Sequence[Sample], path: Path, tally: Tally) -> list[Sample]
     for sample in samples:
         own_file = sample.source.suffix.lower() == ".xml"
         by_stem[folded(sample.source.stem if own_file else portable(sample.name).stem)].append(sample)
-    selected: dict[str, list[Sample]] = {}
-    for number, line in read_lines(path):
-        written = portable(folded(line))
-        stem = written.name if written.name in by_stem else written.stem
-        if stem not in by_stem:
-            raise InputError(
-                f"{path}, line {number}: {line[:200]!r} has no annotations. Add them, or remove it."
-            )
-        tally.add(f"Repeated lines in {path.name}, used once", line, int(stem in selected))
-        selected[stem] = by_stem[stem]
-    if not selected:
-        raise InputError(f"{path} is empty. It should list one image a line.")
-    return [sample for group in selected.values() for sample in group]
+    groups = {stem: [stem] for stem in by_stem}
+    stems = listed_items(path, read_lines(path), groups, tally, "annotated image")
+    return [sample for stem in stems for sample in by_stem[stem]]

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from pipeline.core.errors import InputError, did_you_mean
 from pipeline.data import records
 from pipeline.data.files import existing_path, find_path
+from pipeline.data.records import name_key
 from pipeline.data.text import parse_json, read_json, read_lines
-from pipeline.tasks.grounding.samples import Category, Phrase, Span, name_key
+from pipeline.tasks.grounding.samples import Category, Phrase, Span
 
 SEPARATOR = ". "
 

@@ -27,7 +27,7 @@ class _Cell(NamedTuple):
 
 def write_demo(config: Any, folder: Path) -> Path:
     """Writes the demo's data set, and returns its folder."""
-    write_receipts(folder, config.data.demo_documents)
+    write_receipts(folder, config.data.demo_size)
     return folder
 
 

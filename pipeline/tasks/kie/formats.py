@@ -147,6 +147,4 @@ def read_list(path: Path) -> list[tuple[int, str]]:
                 "A line is index,document_type,file_name."
             )
         names.append((number, cells[-1].strip()))
-    if not names:
-        raise InputError(f"{path} lists no documents. Write one a line, or remove the file.")
     return names

@@ -14,6 +14,7 @@ from pipeline.data.files import find_path, folded
 from pipeline.data.images import image_size
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
+from pipeline.data.selection import requested_splits
 from pipeline.data.splits import count_leaks, keys_for, lacks_validation, with_validation
 from pipeline.tasks.kie import demo, formats, report
 from pipeline.tasks.kie.documents import Document, cut_texts, in_reading_order
@@ -41,10 +42,12 @@ def load_data(config: Any, request: Request) -> Data:
     vocabulary = Vocabulary(assets["characters"], assets["words"], config.model.fold_case) if assets else None
     if assets and vocabulary and request.mode == "export":
         return Data(assets["entities"], vocabulary, assets["tagging"], {}, [])
-    count = config.data.demo_documents
+    count = config.data.demo_size
     write_demo = partial(demo.write_receipts, documents=count) if count else None
     root = data_root(config, request, f"kie-v{demo.VERSION}-{count}", write_demo)
-    chosen = _requested_splits(root, _data_keys(root, config, request), request, tally)
+    keys = _data_keys(root, config, request)
+    find_whole = partial(find_entries if labelled else find_unlabelled, root, keys)
+    chosen = requested_splits(request, root, find_whole, partial(_complete_splits, root, keys, tally))
     entries = list(dict.fromkeys(entry for members in chosen.values() for entry in members))
     tagging = _tagging(config, entries, assets["tagging"] if assets else None) if labelled else None
     read = {
@@ -89,27 +92,12 @@ def _data_keys(root: Path, config: Any, request: Request) -> Any:
     return data
 
 
-def _requested_splits(root: Path, data: Any, request: Request, tally: Tally) -> Splits:
-    wanted: Splits = {}
-    if request.mode == "predict":
-        wanted = {"predict": find_unlabelled(root, data)}
-    elif request.mode == "eval" and request.split == "all":
-        wanted = {"all": find_entries(root, data)}
-    if wanted and request.assets:
-        return wanted
+def _complete_splits(root: Path, data: Any, tally: Tally) -> Splits:
     splits = read_splits(root, data, tally)
     count_leaks(splits, lambda entry: [entry], tally, "Documents of {} that are also trained on")
     if lacks_validation(splits, data):
-        splits = with_validation(splits, data, lambda entry: entry.boxes.stem, tally, "Documents")
-    if not request.assets and "train" not in splits:
-        raise InputError(f"{root} has no training documents. Name their list in config.data.train.")
-    if request.mode != "eval":
-        return splits | wanted
-    kinds = [request.split] if request.split else ["val", "test"]
-    wanted = wanted or {name: splits[name] for name in splits if name.split("/")[0] in kinds}
-    if not wanted:
-        raise InputError(f"{root} has the splits {listed(splits)}, but no {kinds[0]}. Use --split=all.")
-    return wanted if request.assets else {"train": splits["train"], **wanted}
+        return with_validation(splits, data, lambda entry: entry.boxes.stem, tally, "Documents")
+    return splits
 
 
 def _tagging(config: Any, entries: Sequence[Entry], trained_with: str | None) -> str:

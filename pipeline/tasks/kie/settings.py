@@ -27,8 +27,7 @@ _RANGES: list[Range] = [
     ),
     at_least(
         0,
-        "data.demo_documents model.max_words model.encoder_layers model.eta model.gamma "
-        "model.graph_loss_weight",
+        "data.demo_size model.max_words model.encoder_layers model.eta model.gamma model.graph_loss_weight",
     ),
     between(64, 4096, "model.image_width model.image_height"),
     below_one(

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pipeline.core.errors import InputError, did_you_mean
-from pipeline.data.files import FileIndex, children, existing_path, find_path, folded, list_files, portable
+from pipeline.core.errors import InputError
+from pipeline.data.files import FileIndex, children, existing_path, find_path, folded, list_files
 from pipeline.data.images import IMAGE_SUFFIXES
 from pipeline.data.records import Tally
+from pipeline.data.selection import listed_items
 from pipeline.data.splits import in_order, split_files, split_of
 from pipeline.tasks.kie.formats import read_list
 
@@ -116,14 +117,5 @@ def _entries(
 def _select(path: Path, root: Path, data: Any, tally: Tally) -> list[Entry]:
     """The listed documents. Their folders are beside the list, or else in the root."""
     folder = path.parent if _box_folder(path.parent) else root
-    by_stem = {folded(entry.boxes.stem): entry for entry in find_entries(folder, data)}
-    selected: dict[Entry, None] = {}
-    for number, line in read_list(path):
-        name = portable(folded(line))
-        entry = by_stem.get(name.name) or by_stem.get(name.stem)
-        if entry is None:
-            hint = did_you_mean(name.stem, by_stem) if len(by_stem) < 10_000 else ""
-            raise InputError(f"{path}, line {number}: {folder} has no box file for {line[:200]!r}.{hint}")
-        tally.add(f"Repeated lines in {path.name}, used once", line, entry in selected)
-        selected[entry] = None
-    return list(selected)
+    by_stem = {folded(entry.boxes.stem): [entry] for entry in find_entries(folder, data)}
+    return listed_items(path, read_list(path), by_stem, tally, "box file")

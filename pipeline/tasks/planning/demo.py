@@ -39,18 +39,18 @@ class _Road:
 
 
 def folder_name(data: Any) -> str:
-    return f"planning-v{VERSION}-{data.demo_drives}-{data.demo_seconds:g}-{_rate(data):g}"
+    return f"planning-v{VERSION}-{data.demo_size}-{data.demo_seconds:g}-{_rate(data):g}"
 
 
 def write_drives(data: Any, folder: Path) -> None:
-    """`data.demo_drives` for training, and an eighth as many each for validation and test."""
-    for split, numbers in _numbers(data.demo_drives).items():
+    """`data.demo_size` for training, and an eighth as many each for validation and test."""
+    for split, numbers in _numbers(data.demo_size).items():
         _write_split(data, folder, split, numbers)
 
 
 def write_demo(config: Any, folder: Path) -> Path:
     """The test drives alone."""
-    _write_split(config.data, folder, "test", _numbers(config.data.demo_drives)["test"])
+    _write_split(config.data, folder, "test", _numbers(config.data.demo_size)["test"])
     return folder
 
 

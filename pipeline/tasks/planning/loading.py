@@ -13,6 +13,7 @@ from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Request
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
+from pipeline.data.selection import kinds_to_read, requested_splits, whole_split
 from pipeline.data.splits import count_leaks, lacks_validation, with_validation
 from pipeline.tasks.planning import demo
 from pipeline.tasks.planning.labels import Timing
@@ -56,10 +57,10 @@ def load_data(config: Any, request: Request) -> Data:
     if assets and request.mode == "export":
         timing = Timing(assets["frame_rate"], tuple(assets["anchors"]))
         return Data(assets["format"], timing, np.array(assets["mean_trajectory"]), {}, [])
-    write_demo = partial(demo.write_drives, config.data) if config.data.demo_drives else None
+    write_demo = partial(demo.write_drives, config.data) if config.data.demo_size else None
     root = data_root(config, request, demo.folder_name(config.data), write_demo)
     source = Source(root, config.data, request, tally)
-    splits = _requested_splits(source, config.data, request)
+    splits = _chosen_splits(source, config.data, request)
     if "train" in splits and request.mode != "eval":
         splits["train"] = _long_enough(splits["train"], config.data, root, tally)
     digest, mean, sample, has_velocities = _survey(splits)
@@ -76,28 +77,22 @@ def typical_modes(labels: np.ndarray, modes: int) -> np.ndarray:
     return np.stack([group.mean(0) for group in groups])
 
 
-def _requested_splits(source: Source, data: Any, request: Request) -> Splits:
-    if request.mode == "predict":
-        return {"predict": source.unlabelled()}
-    if request.mode == "eval" and request.split == "all":
-        segments = source.everything()
-        return {"all": segments} if request.assets else {"train": segments, "all": segments}
-    kinds = [request.split] if request.mode == "eval" and request.split else ["val", "test"]
+def _chosen_splits(source: Source, data: Any, request: Request) -> Splits:
+    if whole_split(request) == "all" and not request.assets:  # The baseline needs a mean trajectory.
+        return dict.fromkeys(("train", "all"), source.everything())
+    read_whole = source.unlabelled if request.mode == "predict" else source.everything
+    return requested_splits(request, source.root, read_whole, partial(_read_splits, source, data, request))
+
+
+def _read_splits(source: Source, data: Any, request: Request) -> Splits:
     files = source.split_files()
     carves = lacks_validation(["train", *files], data)
-    needs_train = not request.assets or (carves and "val" in kinds)
-    splits = source.read_splits(files, ["train", *kinds] if needs_train else kinds)
-    if not request.assets and "train" not in splits:
-        raise InputError(f"{source.root} has no training data. Name its file in config.data.train.")
+    splits = source.read_splits(files, kinds_to_read(request, carves))
     if carves and "train" in splits:
         splits = with_validation(splits, data, lambda segment: segment.route, source.tally, "Segments")
     leak = "Segments of {} on a route that is also trained on"
     count_leaks(splits, lambda segment: [segment.route], source.tally, leak)
-    if request.mode == "eval" and not any(name.split("/")[0] in kinds for name in splits):
-        raise InputError(
-            f"{source.root} has no {kinds[0]} split. Use --split=all, or config.data.{kinds[0]}."
-        )
-    return {name: splits[name] for name in splits if name != "train" or not request.assets}
+    return splits
 
 
 def _long_enough(segments: Sequence[Segment], data: Any, root: Path, tally: Tally) -> list[Segment]:

@@ -14,7 +14,6 @@ from pipeline.tasks.planning.inference import Plan
 from pipeline.tasks.planning.loss import frame_losses, take_mode
 
 HEADLINE = ("ade", "lateral_error")
-OWN_METRICS = (*HEADLINE, "mtp_loss")
 
 _EDGES = 0, 10, 20, 30, 50, 1000
 _THRESHOLDS = 0.5, 1, 2

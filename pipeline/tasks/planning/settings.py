@@ -14,7 +14,7 @@ _CHOICES = {
 _RANGES: list[Range] = [
     at_least(1, "data.clip_frames data.window_frames model.modes"),
     at_least(1, "model.neck_channels model.hidden_dim model.head_dim"),
-    at_least(0, "data.demo_drives model.backbone_stages model.regression_weight"),
+    at_least(0, "data.demo_size model.backbone_stages model.regression_weight"),
     (
         "above 0 and at most 1000",
         lambda value: value is None or 0 < value <= 1000,

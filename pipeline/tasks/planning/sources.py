@@ -8,7 +8,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.task import Request
 from pipeline.data.files import find_path, list_files
 from pipeline.data.records import Tally
-from pipeline.data.splits import in_order, keys_for, split_files
+from pipeline.data.splits import in_order, keys_for, kind_of, split_files
 from pipeline.data.video import VIDEO_SUFFIXES, VideoInfo
 from pipeline.tasks.planning import comma, nuscenes
 from pipeline.tasks.planning.camera import COMMA_SIZE, Camera, View
@@ -57,7 +57,7 @@ class Source:
     def read_splits(self, files: Mapping[str, Path], kinds: Collection[str]) -> Splits:
         """The splits of these kinds. With no training list, all the other segments are for training."""
         if self.format == NUSCENES:
-            return {name: self._scenes([path]) for name, path in files.items() if name.split("/")[0] in kinds}
+            return {name: self._scenes([path]) for name, path in files.items() if kind_of(name) in kinds}
         members = {name: self._members(path) for name, path in files.items()}
         taken = {name for names in members.values() for name in names}
         rest = [name for name in self._folders if name not in taken]
@@ -66,9 +66,7 @@ class Source:
                 self.tally.add("Segments that no split lists", name)
         elif rest:
             members["train"] = rest
-        return self._drives(
-            in_order({split: members[split] for split in members if split.split("/")[0] in kinds})
-        )
+        return self._drives(in_order({split: members[split] for split in members if kind_of(split) in kinds}))
 
     def everything(self) -> list[Segment]:
         if self.format == NUSCENES:

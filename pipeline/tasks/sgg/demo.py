@@ -35,7 +35,7 @@ class _Shape(NamedTuple):
 
 def write_demo(config: Any, folder: Path) -> Path:
     """Writes the demo's data set, and returns the folder of its test split."""
-    write_scenes(folder, config.data.demo_images)
+    write_scenes(folder, config.data.demo_size)
     return folder / "test"
 
 

@@ -11,11 +11,12 @@ from typing import Any
 from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Request
 from pipeline.data import records
-from pipeline.data.files import find_path, list_files, portable
-from pipeline.data.images import IMAGE_SUFFIXES
+from pipeline.data.files import find_path, portable
+from pipeline.data.images import images_to_predict
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
-from pipeline.data.splits import is_split, keys_for
+from pipeline.data.selection import requested_splits
+from pipeline.data.splits import keys_for
 from pipeline.tasks.sgg import demo, formats
 from pipeline.tasks.sgg.detections import DetectionFilter, detection_files, read_detections
 from pipeline.tasks.sgg.detector import Detector
@@ -39,11 +40,17 @@ def load_data(config: Any, request: Request) -> Data:
     assets, tally = request.assets, Tally()
     if assets is not None and request.mode == "export":
         return Data(_stored_vocabulary(assets), dict(assets["class_ids"]), assets["uses_images"], {}, [])
-    count = config.data.demo_images
+    count = config.data.demo_size
     write_demo = partial(demo.write_scenes, images=count) if count else None
     root = data_root(config, request, f"sgg-v{demo.VERSION}-{count}", write_demo)
     corpus = _read(root, config, request, tally)
-    splits = _requested_splits(corpus, root, config, request, tally)
+    splits = requested_splits(
+        request,
+        root,
+        lambda: corpus.scenes,
+        partial(complete_splits, corpus, _data_keys(root, config, request), tally),
+        trainable="split with a relation between two boxes",
+    )
     if assets is None:
         vocabulary = merge_vocabularies(source.vocabulary for source in corpus.sources)
         class_names = corpus.sources[0].class_names
@@ -100,42 +107,12 @@ def _read(root: Path, config: Any, request: Request, tally: Tally) -> Corpus:
     data = _data_keys(root, config, request)
     if request.mode != "predict" or request.assets is None or formats.detect(root, data.format):
         return read_corpus(root, data, tally)
-    paths = [root] if root.is_file() else list_files(root, IMAGE_SUFFIXES, recursive=True)
-    if not paths or paths[0].suffix.lower() not in IMAGE_SUFFIXES:
-        raise InputError(
-            f"--data: {root} is neither an image, a folder of images nor a folder of annotations."
-        )
     source = Source(root, _stored_vocabulary(request.assets), dict(request.assets["class_ids"]))
-    folder = root if root.is_dir() else root.parent
     scenes = [
-        make_scene(source, records.identifier(path.stem, str(path)), path.relative_to(folder).as_posix())
-        for path in paths
+        make_scene(source, records.identifier(path.stem, str(path)), name)
+        for name, path in images_to_predict(root).items()
     ]
     return Corpus("images", [source], scenes, {})
-
-
-def _requested_splits(corpus: Corpus, root: Path, config: Any, request: Request, tally: Tally) -> Splits:
-    wants_all = request.mode == "predict" or (request.mode == "eval" and request.split == "all")
-    splits = {"predict" if request.mode == "predict" else "all": corpus.scenes} if wants_all else {}
-    if wants_all and request.assets is not None:
-        return splits
-    complete = complete_splits(corpus, _data_keys(root, config, request), tally)
-    if request.assets is None and "train" not in complete:
-        raise InputError(
-            f"{root} has no training image with a relation between two boxes (splits found: "
-            f"{listed(corpus.splits) or 'none'}). Name the training annotations in config.data.train."
-        )
-    if request.mode in ("train", "check", "export"):
-        return complete
-    kinds = [request.split] if request.split else ["val", "test"]
-    splits = splits or {name: complete[name] for name in complete for kind in kinds if is_split(name, kind)}
-    if not splits:
-        raise InputError(
-            f"{root} has no {' or '.join(kinds)} split (it has: {listed(complete) or 'none'}). "
-            "Use --split=all to score all of it."
-        )
-    # Without a run to open, the frequency table is counted from the training split.
-    return splits if request.assets is not None else {"train": complete["train"], **splits}
 
 
 def _images(
@@ -209,7 +186,7 @@ def _check_splits(splits: Splits, root: Path) -> None:
             raise InputError(f"{root}: the split {name} has no images.")
         if name in ("predict", "train"):
             continue
-        if not is_split(name, "test") and not any(len(scene.relations) for scene in scenes):
+        if name != "test" and not any(len(scene.relations) for scene in scenes):
             raise InputError(
                 f"{root}: the split {name} has no relation to score. --mode=predict needs no labels."
             )

@@ -9,11 +9,9 @@ import numpy as np
 from pipeline.core.errors import InputError, listed
 from pipeline.data.boxes import clip
 from pipeline.data.files import FileIndex, existing_path, find_path, list_files
-from pipeline.data.images import IMAGE_SUFFIXES, image_size
+from pipeline.data.images import IMAGE_SUFFIXES, image_size, same_shape
 from pipeline.data.records import Tally
 from pipeline.tasks.sgg.scenes import Scene
-
-_SAME_SHAPE = 0.02  # Aspect ratios this close are one picture, resized.
 
 
 def image_folder(root: Path, images: str) -> Path | None:
@@ -66,8 +64,7 @@ def place(scene: Scene, image: Path | None, max_boxes: int, tally: Tally) -> Sce
 def _zoom(scene: Scene, image: Path, width: int, height: int, tally: Tally) -> float:
     if scene.width == 0 or (scene.width, scene.height) == (width, height):
         return 1.0
-    same_shape = abs(width * scene.height / (height * scene.width) - 1) <= _SAME_SHAPE
-    if not (same_shape or scene.source.scales_with_image):
+    if not (same_shape((width, height), (scene.width, scene.height)) or scene.source.scales_with_image):
         raise InputError(
             f"{scene.source.path}: {scene.name} is annotated as {scene.width} x {scene.height}, but "
             f"{image} is {width} x {height} when upright, so the boxes would not fit. Correct the size "

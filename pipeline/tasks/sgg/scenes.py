@@ -1,6 +1,5 @@
 """Scene graphs in memory, whatever file they came from. Label 0 is the background, in both vocabularies."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.core.errors import InputError, listed
-from pipeline.data.files import folded
-from pipeline.data.records import Tally
+from pipeline.data.records import Tally, name_key
 
 BACKGROUND = "__background__"
 
@@ -110,15 +108,11 @@ class NameMatcher:
     def __init__(self, names: Sequence[str]) -> None:
         labelled = list(enumerate(names))[:0:-1]  # Backwards, so that the first of equal names wins.
         self._exact = {name: label for label, name in labelled}
-        self._loose = {_loosely(name): label for label, name in labelled}
+        self._loose = {name_key(name): label for label, name in labelled}
 
     def __call__(self, name: str) -> int:
         """The name's label, or 0 if it has none."""
-        return self._exact.get(name) or self._loose.get(_loosely(name), 0)
-
-
-def _loosely(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", folded(name)).strip()
+        return self._exact.get(name) or self._loose.get(name_key(name), 0)
 
 
 def merge_vocabularies(vocabularies: Iterable[Vocabulary]) -> Vocabulary:

@@ -26,7 +26,7 @@ _RANGES: list[Range] = [
     at_least(
         0,
         "model.map_channels model.sampling_ratio model.object_layers model.edge_layers "
-        "model.logit_adjustment model.detector_size data.demo_images data.cache_gb",
+        "model.logit_adjustment model.detector_size data.demo_size data.cache_gb",
     ),
     between(32, 4096, "model.image_size"),
     ("above 0 and at most 1", lambda value: 0 < value <= 1, "model.rho model.beta data.positive_fraction"),

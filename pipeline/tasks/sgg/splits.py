@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.core.errors import InputError, did_you_mean
-from pipeline.data import records
 from pipeline.data.files import find_path, folded, list_files, portable
 from pipeline.data.records import Tally
+from pipeline.data.selection import listed_items
 from pipeline.data.splits import (
     count_leaks,
     in_order,
+    kind_of,
     lacks_validation,
     split_files,
     split_of,
@@ -54,10 +54,10 @@ def read_corpus(root: Path, data: Any, tally: Tally) -> Corpus:
         for split, path in chosen.items()
         if path.is_dir() or path.suffix.lower() in formats.ANNOTATION_SUFFIXES
     }
-    kind_of = {path: split.split("/")[0] for split, paths in members.items() for path in paths}
+    kinds = {path: kind_of(split) for split, paths in members.items() for path in paths}
     parts = {
-        path: _marked(reader.read_fn(path, tally), kind_of.get(path) or _split_in_name(path, folder))
-        for path in dict.fromkeys([*members.get("train", []), *files, *kind_of])
+        path: _marked(reader.read_fn(path, tally), kinds.get(path) or _split_in_name(path, folder))
+        for path in dict.fromkeys([*members.get("train", []), *files, *kinds])
     }
     scenes = [scene for part in parts.values() for scene in part.scenes]
     splits = {
@@ -146,18 +146,4 @@ def _select(scenes: Sequence[Scene], path: Path, tally: Tally) -> list[Scene]:
         for key in {str(name), name.name, name.stem}:
             by_name[key].append(scene)
         by_id[scene.id].append(scene)
-    selected: dict[Scene, None] = {}
-    for number, line in read_lines(path):
-        name = portable(folded(line))
-        keys = [key for key in (str(name), name.name, name.stem) if key in by_name]
-        matches = by_name[keys[0]] if keys else by_id.get(records.identifier(line, "the line"), [])
-        if not matches:
-            hint = did_you_mean(name.stem, by_name) if len(by_name) < 10_000 else ""
-            raise InputError(f"{path}, line {number}: no annotated image is called {line[:200]!r}.{hint}")
-        if len(matches) > 1:
-            raise InputError(f"{path}, line {number}: {len(matches)} annotated images are called {line!r}.")
-        tally.add(f"Repeated lines in {path.name}, used once", line, count=int(matches[0] in selected))
-        selected[matches[0]] = None
-    if not selected:
-        raise InputError(f"{path} lists no images. Write one image name a line, or remove the file.")
-    return list(selected)
+    return listed_items(path, read_lines(path), by_name, tally, "annotated image", by_id)

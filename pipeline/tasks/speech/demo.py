@@ -35,7 +35,7 @@ def write_splits(folder: Path, clips: int) -> None:
 
 def write_demo(config: Any, folder: Path) -> Path:
     """Writes the demo's test split, and returns its annotation file."""
-    return _write_split(folder, "test", config.data.demo_clips)
+    return _write_split(folder, "test", config.data.demo_size)
 
 
 def _write_split(folder: Path, split: str, clips: int) -> Path:

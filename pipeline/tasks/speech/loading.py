@@ -15,9 +15,11 @@ from pipeline.data.audio import AUDIO_SUFFIXES
 from pipeline.data.files import find_path, list_files
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
+from pipeline.data.selection import kinds_to_read, requested_splits, whole_split
 from pipeline.data.splits import (
     count_leaks,
     keys_for,
+    kind_of,
     lacks_validation,
     split_files,
     split_of,
@@ -71,7 +73,7 @@ def load_data(config: Any, request: Request) -> Data:
     tally, template = Tally(), config.data.template
     if request.assets and request.mode == "export":
         return Data({}, Prompter(template, {}), Prompter(template, {}), tally)
-    count = config.data.demo_clips
+    count = config.data.demo_size
     write_demo = partial(demo.write_splits, clips=count) if count else None
     source = data_root(config, request, f"speech-v{demo.VERSION}-{count}", write_demo)
     if source.is_file() and request.data is None:
@@ -81,7 +83,7 @@ def load_data(config: Any, request: Request) -> Data:
         )
     root = _root_of(source, config.data.root)
     train_table, test_table = _prompt_tables(root, config.data, request, tally)
-    splits = _requested_splits(source, AnnotationReader(root, tally), config.data, request, tally)
+    splits = _chosen_splits(source, AnnotationReader(root, tally), config.data, request, tally)
     if request.mode == "predict":
         splits["predict"], test_table = _as_asked(splits["predict"], test_table, config.predict)
 
@@ -165,7 +167,7 @@ def _annotation_files(root: Path) -> list[Path]:
     return [path for path in list_files(root, {".json"}) if not _is_prompts(path)]
 
 
-def _requested_splits(
+def _chosen_splits(
     source: Path, reader: AnnotationReader, data: Any, request: Request, tally: Tally
 ) -> Splits:
     if request.mode == "predict":
@@ -177,21 +179,29 @@ def _requested_splits(
             )
         return {request.split or "all": reader.annotations(source, labelled=True)}
     keys = keys_for(source, data, request)
-    if request.split == "all":
-        named = split_files(source, keys, []).values()
-        if not (paths := list(dict.fromkeys([*_annotation_files(source), *named]))):
-            raise InputError(f"{source} has no annotation file (*.json). --mode=predict needs none.")
-        return {"all": [one for path in paths for one in reader.annotations(path, labelled=True)]}
+    read_whole = partial(_all_annotations, source, reader, keys)
+    if whole_split(request):
+        return {"all": read_whole()}
+    divided = partial(_read_splits, source, reader, keys, request, tally)
+    return requested_splits(request, source, read_whole, divided, scores_untrained=True)
 
-    files = split_files(source, keys, _annotation_files(source))
-    carves = lacks_validation(files, keys)
-    if request.mode == "eval":
-        kinds = {request.split} if request.split else {"val", "test"}
-        kinds |= {"train"} if not request.assets or (carves and "val" in kinds) else set()
-        files = {name: path for name, path in files.items() if name.split("/")[0] in kinds}
-    elif "train" not in files:
-        raise InputError(f"{source} has no training annotations. Name their file in config.data.train.")
-    splits = {name: reader.annotations(path, labelled=True) for name, path in files.items()}
+
+def _all_annotations(root: Path, reader: AnnotationReader, data: Any) -> list[Utterance]:
+    named = split_files(root, data, []).values()
+    if not (paths := list(dict.fromkeys([*_annotation_files(root), *named]))):
+        raise InputError(f"{root} has no annotation file (*.json). --mode=predict needs none.")
+    return [one for path in paths for one in reader.annotations(path, labelled=True)]
+
+
+def _read_splits(root: Path, reader: AnnotationReader, data: Any, request: Request, tally: Tally) -> Splits:
+    files = split_files(root, data, _annotation_files(root))
+    carves = lacks_validation(files, data)
+    kinds = kinds_to_read(request, carves)
+    splits = {
+        name: reader.annotations(path, labelled=True)
+        for name, path in files.items()
+        if kind_of(name) in kinds
+    }
     if carves and "train" in splits:
         splits = with_validation(splits, data, lambda one: one.id, tally, "Records")
     count_leaks(splits, lambda one: one.files, tally, "Records of {} with sound that is also trained on")

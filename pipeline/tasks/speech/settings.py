@@ -16,7 +16,7 @@ _RANGES: list[Range] = [
         "model.qformer_heads model.qformer_ffn_dim predict.max_new_tokens predict.beams",
     ),
     at_least(2, "data.max_answer_tokens"),
-    at_least(0, "data.demo_clips model.lora_rank predict.min_new_tokens"),
+    at_least(0, "data.demo_size model.lora_rank predict.min_new_tokens"),
     (
         "above 0",
         lambda value: 0 < value < math.inf,

@@ -10,7 +10,7 @@ from pipeline.run.tuning.plots import importances
 from pipeline.run.tuning.space import read_space
 from tests.run.tuning import searches
 
-SGD, ADAMW = {"optim.name": "sgd"}, {"optim.name": "adamw"}
+SGD = {"optim.name": "sgd"}
 NAME = ("optim.name", "choice", ("sgd", "adamw"))
 LR = ("optim.lr", "log_uniform", 1e-5, 1e-1)
 

@@ -95,7 +95,7 @@ def test_the_order_of_the_class_list_hardly_matters(trained, tmp_path):
 
 def test_from_raw_images_to_scene_graphs(trained, tmp_path):
     config = sgg_config()
-    config.data.demo_images = 10
+    config.data.demo_size = 10
     annotated = write_sgg_demo(config, tmp_path / "scenes")
     relations = f"--workdir={tmp_path / 'sgg'}"
     settings = {

@@ -119,7 +119,7 @@ def test_a_key_written_as_a_number_keeps_its_digits(tmp_path):
         ("boxes_and_transcripts/train0001.csv", "", "the same document's boxes"),
         ("val_samples_list.csv", "1,receipt,val0000\n2,receipt,val001", "line 2: .* Did you mean val0001"),
         ("val_samples_list.csv", "1,val0000", "line 1: there are 2 fields"),
-        ("val_samples_list.csv", "", "lists no documents"),
+        ("val_samples_list.csv", "", "val_samples_list.csv is empty"),
     ],
 )
 def test_a_bad_file_is_named(root, name, content, message):

@@ -21,7 +21,7 @@ def tiny_config(root, preset="demo", **changes):
     config.data.update(root=str(root), num_workers=0)
     config.log.update(tensorboard=False, pictures=1)
     if preset == "demo":
-        config.data.update(demo_drives=4, demo_seconds=5.0, horizon_seconds=1.0, anchors=4)
+        config.data.update(demo_size=4, demo_seconds=5.0, horizon_seconds=1.0, anchors=4)
         config.data.update(batch_size=2, clip_frames=8, window_frames=3)
         config.model.update(backbone_stages=2, image_width=32, image_height=16, hidden_dim=6, head_dim=8)
         config.model.update(neck_channels=2, modes=3)

@@ -6,7 +6,7 @@ from tests.tasks.planning.harness import as_nuscenes, tiny_config
 
 
 def test_any_video_poses_or_list_give_a_result_or_our_own_error(tmp_path):
-    config = tiny_config(tmp_path / "data", data__demo_drives=1, data__demo_seconds=2.0)
+    config = tiny_config(tmp_path / "data", data__demo_size=1, data__demo_seconds=2.0)
     write_drives(config.data, tmp_path / "data")
     config.data.frame_rate = None
     assert_damage_is_handled(config, tmp_path / "data")

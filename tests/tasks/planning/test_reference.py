@@ -61,7 +61,9 @@ def assert_loss(logits, trajectories, labels, loss, rel):
 def assert_metrics(logits, trajectories, labels, case, rel, ap_abs=0):
     totals = metrics.frame_totals(logits, trajectories, labels, case["loss"]["alpha"])
     scores = metrics.summarize_fn({"sums": totals, "usage": np.ones((1, 2)), "records": []}).metrics
-    assert {f"val/{name}" for name in scores.keys() - set(metrics.OWN_METRICS)} == case["metrics"].keys()
+    assert {f"val/{name}" for name in scores.keys() - {*metrics.HEADLINE, "mtp_loss"}} == case[
+        "metrics"
+    ].keys()
     assert scores["mtp_loss"] == pytest.approx(case["loss"]["total"], rel=rel)
     for key, value in case["metrics"].items():
         name, mean = (

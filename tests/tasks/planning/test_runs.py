@@ -175,12 +175,6 @@ def test_nuscenes_trains_scores_and_predicts(demo_root, tmp_path):
     assert record["frames"][0]["probabilities"] == [1.0]
 
 
-def assert_halves_the_baseline(workdir):
-    scores, mean = read(workdir / "results.json")["test"], read(workdir / "report.json")["baselines"]["test"]
-    for name in ("ade", "lateral_error"):
-        assert scores[name] < mean["mean trajectory"][name] / 2
-
-
 @pytest.mark.slow
 def test_minutes_at_20_hz_go_through_with_the_published_clips(tmp_path):
     config, full = get_config(), get_config("full").data
@@ -188,7 +182,7 @@ def test_minutes_at_20_hz_go_through_with_the_published_clips(tmp_path):
         {key: full[key] for key in ("horizon_seconds", "anchors", "anchor_power", "batch_size")}
     )
     config.data.update(clip_frames=full.clip_frames, window_frames=full.window_frames, num_workers=1)
-    config.data.update(demo_drives=4, demo_seconds=60.0, frame_rate=20.0)
+    config.data.update(demo_size=4, demo_seconds=60.0, frame_rate=20.0)
     config.train.steps, config.predict.video = 20, False
     results = pipeline.train(config, tmp_path / "run")
     assert [(row["epoch"], row["skipped_steps"]) for row in rows(tmp_path / "run", "train")] == [(1.5, 0)]

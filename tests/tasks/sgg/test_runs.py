@@ -18,7 +18,7 @@ def results(folder):
 
 def test_a_run_learns_and_then_scores_and_predicts_without_its_training_data(tmp_path):
     workdir, cache = tmp_path / "run", tmp_path / "cache"
-    flags = ["--config.data.demo_images=64", "--config.model.image_size=64", "--config.model.frequency_bias"]
+    flags = ["--config.data.demo_size=64", "--config.model.image_size=64", "--config.model.frequency_bias"]
     run(
         "--config=sgg",
         f"--workdir={workdir}",

@@ -68,7 +68,7 @@ def test_tensorboard_gets_sound_and_text(run):
 
 def test_eval_and_predict_repeat_the_runs_answers_at_any_batch_size(run, tmp_path):
     config, workdir, results = run
-    data = demo.write_demo(changed(config, data__demo_clips=32), tmp_path / "data")
+    data = demo.write_demo(changed(config, data__demo_size=32), tmp_path / "data")
     scores = evaluate(
         changed(config, data__eval_batch_size=1), workdir, data=data, split="all", output=tmp_path
     )
