@@ -1,5 +1,6 @@
 """Starts runs, in this process or in real ones, and reads what they leave."""
 
+import dataclasses
 import faulthandler
 import json
 import multiprocessing
@@ -18,6 +19,7 @@ from tests import toy
 
 ROOT = Path(__file__).resolve().parents[1]
 TOY = f"--config={ROOT / 'tests' / 'toy.py'}"
+EVERY_STEP = {"train.log_every": 1, "train.steps": 6, "data.val": "none"}
 TIMED = ("examples_per_second", "data_wait", "peak_memory_mb", "eta_seconds", "total_seconds")
 
 # Forking from a server that has imported the libraries saves several seconds a process.
@@ -31,6 +33,18 @@ def configured(settings, config=None):
     for key, value in settings.items():
         section, name = config_files.locate_key(config, key)
         section[name] = value
+    return config
+
+
+def with_task(**changes):
+    """The toy config, with some fields of its task replaced by functions of that task."""
+
+    def build(config, request):
+        task = toy.build_task(config, request)
+        return dataclasses.replace(task, **{name: change(task) for name, change in changes.items()})
+
+    config = toy.get_config()
+    config.task = build
     return config
 
 

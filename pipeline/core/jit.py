@@ -20,6 +20,8 @@ from pipeline.core.task import Batch
 if TYPE_CHECKING:
     from pipeline.core.tracing import Backend
 
+NO_COMPILER = "no C++ compiler was found (install g++, or name one in CXX)"
+
 
 def jit(
     fn: Callable[..., Any],
@@ -197,7 +199,7 @@ def _explain(error: Exception) -> str:
         return str(error)
     text = f"{type(error).__name__}: {error}"
     if "InvalidCxxCompiler" in text:
-        return "no C++ compiler was found (install g++, or name one in CXX)"
+        return NO_COMPILER
     if any(
         mark in text for mark in ("DataDependent", "data-dependent", "DynamicOutputShape", "_local_scalar")
     ):

@@ -75,7 +75,7 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> FlatFn:
 
 def _too_small_to_share(graph: torch.fx.GraphModule) -> bool:
     """Whether threads would cost the generated CPU kernels more, in waits and atomic sums, than they save."""
-    values = pytree.tree_leaves([node.meta.get("val") for node in graph.graph.nodes])
+    values = pytree.tree_leaves([node.meta.get("val") for node in graph.graph.nodes if node.users])
     sizes = [value.numel() for value in values if isinstance(value, Tensor)]
     return all(isinstance(size, int) and size * torch.get_num_threads() <= _SMALL_WORK for size in sizes)
 

@@ -1,6 +1,5 @@
 """Each config key that steers training does what it says."""
 
-import dataclasses
 import json
 import math
 
@@ -9,24 +8,10 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import pipeline
-from pipeline.run import building, checkpoints, compiling
-from tests import recurrent, toy
+from pipeline.run import building, checkpoints
+from tests import recurrent
 from tests.helpers import assert_close, assert_same
-from tests.runs import column, configured, last_tensors, rows, train
-
-EVERY_STEP = {"train.log_every": 1, "train.steps": 6, "data.val": "none"}
-
-
-def with_task(**changes):
-    """The toy config, with some fields of its task replaced by functions of that task."""
-
-    def build(config, request):
-        task = toy.build_task(config, request)
-        return dataclasses.replace(task, **{name: change(task) for name, change in changes.items()})
-
-    config = toy.get_config()
-    config.task = build
-    return config
+from tests.runs import EVERY_STEP, column, configured, last_tensors, rows, train, with_task
 
 
 def scripted(values):
@@ -339,29 +324,3 @@ def test_iterable_data_trains_with_a_warning(tmp_path, capsys):
     assert "resuming is inexact" in capsys.readouterr().out
     with pytest.raises(pipeline.InputError, match=r"Set config\.train\.steps"):
         train(tmp_path / "epochs", {"train.steps": None}, config)
-
-
-def test_auto_compiles_only_long_runs_and_keeps_its_first_decision(tmp_path, monkeypatch):
-    asked, donating_step = [], compiling.donating_step
-    monkeypatch.setattr(compiling, "STEPS_TO_REPAY_A_GRAPH", 10)
-    monkeypatch.setattr(compiling, "donating_step", lambda on: asked.append(on) or donating_step(False))
-    train(tmp_path / "short", {"train.steps": 9})
-    train(tmp_path / "short", {"train.steps": 20})
-    train(tmp_path / "short", {"train.steps": 21, "compile": "on"})
-    train(tmp_path / "long", {"train.steps": 10})
-    train(tmp_path / "long", {"train.steps": 11, "compile": "off"})
-    assert asked == [False, False, True, True, False]
-
-
-@pytest.mark.parametrize(("compile", "expected"), [("off", []), ("on", ["bucket", "bucket", "align"] * 6)])
-def test_only_a_compiled_step_gets_padded_batches(tmp_path, monkeypatch, compile, expected):
-    calls = []
-    monkeypatch.setattr("pipeline.core.tracing.inductor", lambda graph, inputs: graph)
-    config = with_task(
-        bucket_fn=lambda task: (
-            lambda examples: calls.append("bucket") or torch.utils.data.default_collate(examples)
-        ),
-        align_fn=lambda task: lambda parts: calls.append("align") or parts,
-    )
-    train(tmp_path, EVERY_STEP | {"compile": compile, "train.accum_steps": 2}, config)
-    assert calls == expected
