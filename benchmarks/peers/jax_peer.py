@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 import pipeline
 from benchmarks.peers import workloads
 from benchmarks.peers.pacing import Pacer
-from benchmarks.peers.workloads import CLIP_NORM, EPS, LR, WEIGHT_DECAY, Workload
+from benchmarks.peers.workloads import CLIP_NORM, EPS, WEIGHT_DECAY, Workload
 from docs.examples.sgg_head_in_jax import predicate_logits
 
 
@@ -38,7 +38,7 @@ def run(workload: Workload, pacer: Pacer) -> None:
     batches = workloads.load_batches(state, config, workload.model.batches, bucketed=True)
     batches = pytree.tree_map(lambda tensor: jnp.asarray(tensor.cpu().numpy()), batches)
     optimizer = optax.chain(
-        optax.clip_by_global_norm(CLIP_NORM), optax.adamw(LR, eps=EPS, weight_decay=WEIGHT_DECAY)
+        optax.clip_by_global_norm(CLIP_NORM), optax.adamw(config.optim.lr, eps=EPS, weight_decay=WEIGHT_DECAY)
     )
     settings, params = config.model.to_dict(), jax.tree.map(jnp.array, pipeline.to_jax(state)["params"])
 

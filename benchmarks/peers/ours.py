@@ -12,21 +12,28 @@ import pipeline
 from benchmarks.peers import workloads
 from benchmarks.peers.pacing import Pacer
 from benchmarks.peers.workloads import Workload
+from pipeline.core.jit import Jitted
 from pipeline.core.parallel import DataParallel
+from pipeline.core.state import TrainState
 from pipeline.run import allocator, building, compiling, solver
 from pipeline.run.durations import Calendar
+
+
+def start(workload: Workload, config: ConfigDict, encoder: TrainState) -> tuple[TrainState, Jitted]:
+    """The first state and the step, as the loop makes them. `encoder` is from `workloads.build`."""
+    optimizer = solver.build_optimizer(config, workload.steps, Calendar.of(config, encoder.task))
+    state = solver.first_state(config, encoder.task, optimizer, encoder.device, DataParallel.current())
+    return state, compiling.donating_step(config.compile == "on")
 
 
 def bare_step(workload: Workload, compile: bool, pacer: Pacer, *, repeats: bool = True) -> None:
     """Every round takes the same batches, or without `repeats` those of the whole loop's round."""
     config = workload.config(compile)
-    task, encoder = workloads.build(config)
+    _, encoder = workloads.build(config)
     count = workload.model.batches if repeats else workload.steps
     batches = workloads.load_batches(encoder, config, count, bucketed=compile)
     pacer.ready()
-    optimizer = solver.build_optimizer(config, workload.steps, Calendar.of(config, task))
-    state = solver.first_state(config, task, optimizer, encoder.device, DataParallel.current())
-    step = compiling.donating_step(compile)
+    state, step = start(workload, config, encoder)
     with allocator.keeping_freed_memory():  # As in the loop.
         for batch in itertools.cycle(batches):
             pacer.tick()

@@ -16,13 +16,15 @@ from torch.utils.tensorboard import SummaryWriter
 
 from benchmarks.peers import workloads
 from benchmarks.peers.pacing import Pacer
-from benchmarks.peers.workloads import CLIP_NORM, EPS, LR, WEIGHT_DECAY, Workload
+from benchmarks.peers.workloads import CLIP_NORM, EPS, WEIGHT_DECAY, Workload
 from pipeline.core import carry as carries
 from pipeline.core import losses, precision
 from pipeline.core.batches import to_device
 from pipeline.core.state import TrainState
 from pipeline.core.task import Batch
 from pipeline.data.order import Order
+from pipeline.nn.crf import CRF
+from pipeline.nn.recurrent import BiLSTM
 
 
 class LossModule(nn.Module):
@@ -33,6 +35,9 @@ class LossModule(nn.Module):
         self.model, self.task, self.binding = state.task.model, state.task, state.settings.binding
         for name, param in self.model.named_parameters():
             param.requires_grad_(name in state.params)
+        for module in self.model.modules():
+            if isinstance(module, BiLSTM | CRF):  # Dynamo would unroll them over thousands of characters.
+                module.forward = torch.compiler.disable(module.forward)  # type: ignore[method-assign]
         recurrence = self.task.recurrence
         self.carry = carries.initial(recurrence, config.data.batch_size, state.device) if recurrence else None
         self.train()
@@ -71,7 +76,8 @@ class Peer:
         return [param for param in self.module.parameters() if param.requires_grad]
 
     def adamw(self, fused: bool) -> torch.optim.AdamW:
-        return torch.optim.AdamW(self.params(), LR, eps=EPS, weight_decay=WEIGHT_DECAY, fused=fused or None)
+        lr = self.config.optim.lr
+        return torch.optim.AdamW(self.params(), lr, eps=EPS, weight_decay=WEIGHT_DECAY, fused=fused or None)
 
 
 def run(loop: Callable[[Peer], None], workload: Workload, whole: bool, pacer: Pacer) -> None:

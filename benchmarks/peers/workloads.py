@@ -12,14 +12,14 @@ from pipeline.core.state import TrainState
 from pipeline.core.task import Batch, Request, Task
 from pipeline.run import building, config_files, launch, loading, solver
 
-LR, WEIGHT_DECAY, CLIP_NORM = 1e-4, 0.01, 1.0
+WEIGHT_DECAY, CLIP_NORM = 0.01, 1.0
 EPS = 1e-4  # The default would amplify rounding in biases that have no true gradient.
 
 _SHARED = {
     "model.dropout": "0",  # Compiled dropout draws other numbers, and the losses could not be compared.
     "train.accum_steps": "1",
     "optim.name": "adamw",
-    "optim.lr": str(LR),
+    "optim.lr": "1e-4",
     "optim.lr_batch_size": "none",
     "optim.eps": str(EPS),
     "optim.betas": "0.9,0.999",
@@ -64,7 +64,8 @@ MODELS = {
         "planning:small",
         "planning/kitti_comma_layout",
         12,
-        (("data.train", "split.txt"), ("data.val", "split.txt")),
+        # At the usual rate, rounding alone takes even plain and fused AdamW 1% apart.
+        (("data.train", "split.txt"), ("data.val", "split.txt"), ("optim.lr", "1e-5")),
     ),
     "grounding": Model("grounding:small", "grounding/bccd_voc", 6),
 }
