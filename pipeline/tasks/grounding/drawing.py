@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from pipeline.data.drawing import colour_of, draw_box, font
+from pipeline.data.drawing import colour_of, draw_boxes, font
 from pipeline.tasks.grounding.examples import Example, targets_of
 from pipeline.tasks.grounding.prompts import Prompt
 from pipeline.tasks.grounding.samples import Category
@@ -115,8 +115,10 @@ def _picture(
     colours = {
         name: i for i, name in enumerate(dict.fromkeys([*names, *sorted(name for _, name, _ in boxes)]))
     }
-    for box, name, more in boxes:
-        draw_box(draw, [value * zoom for value in box], name[:40] + more, colour_of(colours[name]))
+    tagged = [
+        ([v * zoom for v in box], name[:40] + more, colour_of(colours[name])) for box, name, more in boxes
+    ]
+    draw_boxes(draw, tagged)
     for number, line in enumerate(lines):
         draw.text((6, photo.height + 4 + _LINE_HEIGHT * number), line, "black", font())
     return picture

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw
 
-from pipeline.data.drawing import Colour, colour_of, draw_box, draw_tag
+from pipeline.data.drawing import Colour, colour_of, draw_boxes, draw_tag
 from pipeline.data.images import read_image
 from pipeline.tasks.sgg.examples import Example
 from pipeline.tasks.sgg.scenes import Scene, Vocabulary
@@ -50,8 +50,10 @@ def draw_fn(example: Example, record: Mapping[str, Any] | None, *, vocabulary: V
     photo = _background(scene)
     draw = ImageDraw.Draw(photo)
     zoom = _SIDE / max(scene.width, scene.height)
-    for index in range(len(boxes)) if len(boxes) <= _MOST_BOXES else nodes:
-        draw_box(draw, (np.add(boxes[index], (0, 0, 1, 1)) * zoom).tolist(), labels[index], colour_of(index))
+    shown = range(len(boxes)) if len(boxes) <= _MOST_BOXES else nodes
+    draw_boxes(
+        draw, [((np.add(boxes[i], (0, 0, 1, 1)) * zoom).tolist(), labels[i], colour_of(i)) for i in shown]
+    )
     picture = Image.new("RGB", (photo.width + _SIDE, _SIDE), "white")
     picture.paste(photo, (0, (_SIDE - photo.height) // 2))
     picture.paste(_graph(nodes, labels, edges, title), (photo.width, 0))
