@@ -11,6 +11,7 @@ from pipeline.data.files import read_bytes
 from pipeline.data.text import read_text
 
 MAX_XML_BYTES = 64 * 2**20
+MAX_XML_TAGS = 500_000  # Each costs a hundred times its three bytes in memory.
 _DECLARED = re.compile(rb"\s*<\?xml[^>]*encoding\s*=\s*[\"']([\w.-]+)")
 
 
@@ -19,6 +20,8 @@ def read_xml(path: Path, max_bytes: int = MAX_XML_BYTES) -> Element:
     text = _decoded(path, max_bytes)
     if not text.strip():
         raise InputError(f"{path} is empty; it should hold XML.")
+    if text.count("<") > MAX_XML_TAGS:
+        raise InputError(f"{path} has more than {MAX_XML_TAGS:,} tags, the limit. Split it up.")
     # The parser refuses a declaration that is not at the very start.
     body = text.lstrip()
     try:

@@ -4,13 +4,17 @@ import re
 import resource
 import struct
 import zlib
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from pipeline.core.errors import InputError
+from pipeline.data.audio import audio_info
 from pipeline.data.images import read_image
 from pipeline.data.text import read_json, read_lines
+from pipeline.data.video import probe_video
+from pipeline.data.xml import read_xml
 from tests.runs import Job
 
 SPARE_BYTES = 300 * 2**20
@@ -40,6 +44,10 @@ CASES = {
     "nested lists": (read_json, lambda path: path.write_bytes(b"[" * 20_000_000), "nested too deeply"),
     "nested objects": (read_json, lambda path: path.write_bytes(b'{"a":' * 4_000_000), "nested too deeply"),
     "long number": (read_json, lambda path: path.write_bytes(b"9" * 5_000_000), "digits"),
+    "large xml": (read_xml, sparse, "the limit is"),
+    "nested xml": (read_xml, lambda path: path.write_bytes(b"<a>" * 10_000_000), "tags, the limit"),
+    "large sound": (audio_info, sparse, "cannot be read"),
+    "large video": (probe_video, partial(sparse, size=40 * 2**30), "the limit is"),
     "many pixels": (read_image, huge_png, "pixels, the limit"),
     "large image": (read_image, sparse, "cannot be read as an image"),
 }
