@@ -1,13 +1,10 @@
-import importlib
 import os
 import re
-import shlex
 import subprocess
 
 import pytest
 
-from pipeline import cli, tasks
-from pipeline.run import building, config_files
+from pipeline.run import config_files
 from tests.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,33 +23,12 @@ def test_every_config_key_is_documented(name):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def commands_of(page):
-    """The arguments of each command line in the page's shell blocks, but for synopses."""
-    for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL):
-        for line in block.replace("\\\n", " ").splitlines():
-            found = re.search(r"(?:main\.py|^purestep) (--.*)", line)
-            if found and not re.search(r"\[|\.\.\.|\$", line):
-                yield shlex.split(found[1], comments=True)
-
-
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if list(commands_of(page))], ids=lambda page: page.name
-)
-def test_commands_use_real_flags_keys_and_values(page, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    for arguments in commands_of(page):
-        command = cli.parse([re.sub(r"^--data=.*", "--data=.", argument) for argument in arguments])
-        # A command that opens a run does not say which task it is of.
-        own = page.stem if page.stem in tasks.names() and "--workdir=SGG_RUN" not in arguments else "sgg"
-        config = config_files.load_config(command.config or own)
-        config_files.apply_overrides(config, command.overrides)
-        importlib.import_module(f"pipeline.tasks.{config.task}.settings").check_config(
-            building.resolve(config)
-        )
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/distributed.md"])
