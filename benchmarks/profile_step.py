@@ -5,7 +5,6 @@ python -m benchmarks.profile_step --data=DATA --model=narrow [--compile]
 
 import re
 import time
-from collections import Counter
 from pathlib import Path
 
 import torch
@@ -30,7 +29,7 @@ KINDS = {
 }
 
 
-def main(arguments: list[str]) -> None:
+def main(_arguments: list[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     workload = Workload(MODELS[MODEL.value], Path(DATA.value).absolute(), (), rounds=1)
     config = workload.config(COMPILE.value)
@@ -45,12 +44,12 @@ def main(arguments: list[str]) -> None:
             for batch in batches:
                 state, _ = step(state, batch)
             total = time.perf_counter() - start
-    seconds: Counter[str] = Counter()
+    seconds = dict.fromkeys(KINDS, 0.0)
     for event in profile.key_averages():
         kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, event.key))
         seconds[kind] += event.self_cpu_time_total / 1e6
     seconds[list(KINDS)[-1]] += total - sum(seconds.values())
-    shares = ", ".join(f"{kind} {spent / total:.0%}" for kind, spent in seconds.most_common())
+    shares = ", ".join(f"{kind} {spent / total:.0%}" for kind, spent in seconds.items() if spent)
     print(f"{1000 * total / len(batches):.1f} ms a step under the profiler: {shares}")
 
 
