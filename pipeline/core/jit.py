@@ -1,7 +1,6 @@
 """`jit`: one graph for each set of input shapes, with donation."""
 
 import contextlib
-import gc
 import operator
 import random
 import warnings
@@ -110,7 +109,7 @@ class Jitted:
         try:
             key = self._state_kind(state, state_tensors), inputs.signature()
             if key not in self._graphs and len(self._graphs) < self._max_graphs:
-                with state.seeded("compile"), _python_random_kept(), _collector_paused():
+                with state.seeded("compile"), _python_random_kept():
                     self._graphs[key] = self._compile(fn, state, inputs)
         except Exception as error:
             failure = _explain(error)
@@ -193,18 +192,6 @@ def _python_random_kept() -> Iterator[None]:
         yield
     finally:
         random.setstate(saved)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Compiling makes so many objects that Python would keep searching them all for garbage."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _explain(error: Exception) -> str:
