@@ -19,7 +19,6 @@ from pipeline.run import identity, rundir
 from pipeline.run.config_files import flatten
 
 Media = Image.Image | Audio | str
-_USUAL_COLUMNS = ("optim.name", "optim.lr", "optim.weight_decay", "data.batch_size", "model.dropout")
 
 
 class Writer(Protocol):
@@ -60,7 +59,7 @@ class TensorBoardWriter:
 
         settings = {
             key: value if isinstance(value, str | int | float) else json.dumps(value)
-            for key, value in sorted(flatten(self._config).items(), key=_solver_first)
+            for key, value in flatten(self._config).items()
             if identity.affects_results(key)
         }
         # `add_hparams` would open a second event file, and TensorBoard reads only a folder's newest.
@@ -73,12 +72,6 @@ class TensorBoardWriter:
 
     def close(self) -> None:
         self._events.close()
-
-
-def _solver_first(setting: tuple[str, Any]) -> tuple[bool, bool]:
-    """TensorBoard's table shows only the first five hyper-parameters until more are ticked."""
-    key = setting[0]
-    return key not in _USUAL_COLUMNS, not key.startswith(("optim.", "model."))
 
 
 class WandbWriter:
