@@ -13,7 +13,7 @@ from absl import app, flags
 from benchmarks.peers import arithmetic, workloads
 from benchmarks.peers.torch_peers import LossModule
 from benchmarks.peers.workloads import MODELS, Workload
-from pipeline.core.flat_tree import FlatTree
+from pipeline.compiler.flat_tree import FlatTree
 from pipeline.run import loading
 
 DATA = flags.DEFINE_string(

@@ -14,7 +14,7 @@ _EXPORTS = {
     "pipeline.core.gradients": ("compute_grads",),
     "pipeline.core.update": ("apply_grads",),
     "pipeline.core.steps": ("apply_model", "eval_step", "train_step"),
-    "pipeline.core.jit": ("jit",),
+    "pipeline.compiler.jit": ("jit",),
     "pipeline.core.parallel": ("DataParallel",),
     "pipeline.core.sharding": ("gather_state", "shard_state"),
     "pipeline.interop.trees": ("from_jax", "to_jax"),

@@ -12,7 +12,7 @@ import pipeline
 from benchmarks.peers import workloads
 from benchmarks.peers.pacing import Pacer
 from benchmarks.peers.workloads import Workload
-from pipeline.core.jit import Jitted
+from pipeline.compiler.jit import Jitted
 from pipeline.core.parallel import DataParallel
 from pipeline.core.state import TrainState
 from pipeline.run import allocator, building, compiling, solver

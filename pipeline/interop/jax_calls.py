@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from pipeline.compiler.flat_tree import FlatTree, describe
 from pipeline.core import modes
 from pipeline.core.errors import InputError
-from pipeline.core.flat_tree import FlatTree, describe
 from pipeline.interop import arrays
 
 # An operator takes no Python objects, so it finds its function by name.

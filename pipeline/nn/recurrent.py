@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from pipeline.compiler.recurrent_ops import in_one_block, opaque_layer
 from pipeline.core import modes
-from pipeline.core.recurrent_ops import in_one_block, opaque_layer
 
 _STEP_MULTIPLE = 16  # The fused kernel keeps a plan for each length that it has seen.
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from ml_collections import ConfigDict
 
-from pipeline.core.jit import NO_COMPILER, Jitted, jit
+from pipeline.compiler.jit import NO_COMPILER, Jitted, jit
 from pipeline.core.state import TrainState
 from pipeline.core.steps import train_step
 from pipeline.run import allocator, compile_costs, signals
@@ -40,7 +40,7 @@ def _has_compiler() -> bool:
 
 def donating_step(compile: bool) -> Jitted:
     def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
-        from pipeline.core import tracing
+        from pipeline.compiler import tracing
 
         start = time.monotonic()
         log.info("Compiling graph %d of the step, for new batch shapes.", step.num_graphs + 1)

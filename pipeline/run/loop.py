@@ -12,8 +12,8 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from pipeline.compiler.jit import Jitted
 from pipeline.core.guards import REASONS
-from pipeline.core.jit import Jitted
 from pipeline.core.sharding import gather_state
 from pipeline.core.state import TrainState
 from pipeline.core.task import Batch

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import pipeline
 from pipeline import InputError, optim, wrap_jax
-from pipeline.core import tracing
+from pipeline.compiler import tracing
 from tests.helpers import assert_close, assert_same, classify, make_batch, mlp, run_steps
 
 cross_entropy = wrap_jax(optax.softmax_cross_entropy_with_integer_labels)

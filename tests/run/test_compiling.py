@@ -28,7 +28,7 @@ def test_auto_compiles_only_long_runs_and_keeps_its_first_decision(tmp_path, mon
 @pytest.mark.parametrize(("compile", "expected"), [("off", []), ("on", ["bucket", "bucket", "align"] * 6)])
 def test_only_a_compiled_step_gets_padded_batches(tmp_path, monkeypatch, compile, expected):
     calls = []
-    monkeypatch.setattr("pipeline.core.tracing.inductor", lambda graph, inputs: graph)
+    monkeypatch.setattr("pipeline.compiler.tracing.inductor", lambda graph, inputs: graph)
     config = with_task(
         bucket_fn=lambda task: (
             lambda examples: calls.append("bucket") or torch.utils.data.default_collate(examples)

@@ -8,7 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams import metadata
 
 from pipeline import InputError, RunError, cli
-from pipeline.core import tracing
+from pipeline.compiler import tracing
 from pipeline.run.tuning import outputs
 from pipeline.run.tuning.ledger import Ledger
 from pipeline.run.tuning.space import read_space

@@ -5,7 +5,7 @@ import torch
 
 import pipeline
 from pipeline import optim
-from pipeline.core import tracing
+from pipeline.compiler import tracing
 from pipeline.core.task import Request
 from pipeline.data.tokenizers import word_tokenizer
 from pipeline.tasks.grounding.blocks import DyConv

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 import pipeline
+from pipeline.compiler import tracing
 from pipeline.configs.planning import get_config
-from pipeline.core import tracing
 from pipeline.data.video import read_frames
 from tests.tasks.harness import build_with, changed, load_with
 

@@ -14,12 +14,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipeline.compiler.cpu_dropout import use_cheap_masks
+from pipeline.compiler.cpu_pooling import keep_pooling_kernels
+from pipeline.compiler.recurrent_ops import OpaqueRecurrence
+from pipeline.compiler.redraws import KeptDraws
 from pipeline.core import modes, rng
-from pipeline.core.cpu_dropout import use_cheap_masks
-from pipeline.core.cpu_pooling import keep_pooling_kernels
 from pipeline.core.raw import raw_bytes
-from pipeline.core.recurrent_ops import OpaqueRecurrence
-from pipeline.core.redraws import KeptDraws
 
 FlatFn = Callable[..., Sequence[Tensor]]
 Backend = Callable[[torch.fx.GraphModule, list[Tensor]], FlatFn]

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from pipeline.compiler.cuda_graph import Replayer
+from pipeline.compiler.flat_tree import FlatTree, describe, state_leaves
 from pipeline.core import modes
-from pipeline.core.cuda_graph import Replayer
-from pipeline.core.flat_tree import FlatTree, describe, state_leaves
 from pipeline.core.state import TrainState
 from pipeline.core.steps import Metrics, eval_step, train_in_place, train_step
 from pipeline.core.task import Batch
 
 if TYPE_CHECKING:
-    from pipeline.core.tracing import Backend
+    from pipeline.compiler.tracing import Backend
 
 NO_COMPILER = "no C++ compiler was found (install g++, or name one in CXX)"
 
@@ -47,7 +47,7 @@ def jit(
     if donate and fn is eval_step:
         raise ValueError("eval_step returns no state, so it cannot consume one. Leave out donate=True.")
     if compile and isinstance(backend, str):
-        from pipeline.core.tracing import BACKENDS
+        from pipeline.compiler.tracing import BACKENDS
 
         if backend not in BACKENDS:
             raise ValueError(f"backend must be one of {', '.join(BACKENDS)} or a function, not {backend!r}.")
@@ -145,7 +145,7 @@ class Jitted:
     def _compile(
         self, fn: Callable[..., Any], state: TrainState, inputs: FlatTree
     ) -> Callable[[list[Tensor], list[Tensor]], Any]:
-        from pipeline.core import tracing
+        from pipeline.compiler import tracing
 
         assert self._backend is not None
         state_tree = FlatTree(state)

@@ -6,9 +6,9 @@ from torch.utils import _pytree as pytree
 
 import pipeline
 from pipeline import optim, schedules
-from pipeline.core import tracing
+from pipeline.compiler import tracing
+from pipeline.compiler.flat_tree import state_leaves
 from pipeline.core.batches import to_device
-from pipeline.core.flat_tree import state_leaves
 from tests.helpers import assert_close, assert_same, classify, make_batch, mlp, mlp_task, run_steps
 
 

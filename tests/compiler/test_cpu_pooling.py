@@ -4,8 +4,8 @@ from torch import nn
 
 import pipeline
 from pipeline import optim
-from pipeline.core import tracing
-from pipeline.core.cpu_pooling import keep_pooling_kernels
+from pipeline.compiler import tracing
+from pipeline.compiler.cpu_pooling import keep_pooling_kernels
 from tests.helpers import assert_close
 
 

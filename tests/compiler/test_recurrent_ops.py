@@ -7,7 +7,7 @@ from torch import nn
 
 import pipeline
 from pipeline import optim
-from pipeline.core import recurrent_ops
+from pipeline.compiler import recurrent_ops
 from tests.helpers import assert_close, assert_same, run_steps
 
 LAYERS = {

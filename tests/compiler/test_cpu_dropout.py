@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 import pipeline
 from pipeline import optim
-from pipeline.core import tracing
+from pipeline.compiler import tracing
 from tests.helpers import assert_same
 
 
