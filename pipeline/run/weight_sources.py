@@ -104,7 +104,7 @@ def _read_tree(path: Path) -> Any:
 
 
 def _as_tensors(node: Any, name: str) -> Any:
-    from pipeline.interop import arrays
+    from pipeline.interop.jax import arrays
 
     if isinstance(node, list | tuple):
         node = dict(enumerate(node))

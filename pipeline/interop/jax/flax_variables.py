@@ -9,7 +9,8 @@ from pipeline.core import patterns, state_tree
 from pipeline.core.errors import InputError
 from pipeline.core.sharding import gather_state
 from pipeline.core.state import TrainState
-from pipeline.interop import arrays, layout, leaves, pairing, states
+from pipeline.interop import layout, states
+from pipeline.interop.jax import arrays, leaves, pairing
 
 
 def to_flax(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError
-from pipeline.interop import arrays
+from pipeline.interop.jax import arrays
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from pipeline.core import state_tree
-from pipeline.interop import arrays, leaves
+from pipeline.interop.jax import arrays, leaves
 from pipeline.interop.layout import Rule
 
 

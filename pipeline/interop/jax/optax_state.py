@@ -11,7 +11,8 @@ import torch
 from pipeline.core.errors import InputError, listed
 from pipeline.core.sharding import gather_state
 from pipeline.core.state import TrainState
-from pipeline.interop import layout, leaves, pairing, states
+from pipeline.interop import layout, states
+from pipeline.interop.jax import leaves, pairing
 
 _SLOTS = ("mu", "nu", "nu_max", "trace")
 _KINDS = ("ScaleByAdamState", "ScaleByAmsgradState", "TraceState")

@@ -15,7 +15,8 @@ from pipeline.core.batches import MicroBatches
 from pipeline.core.errors import InputError
 from pipeline.core.sharding import gather_state
 from pipeline.core.state import TrainState
-from pipeline.interop import arrays, leaves, states
+from pipeline.interop import states
+from pipeline.interop.jax import arrays, leaves
 
 
 def to_jax(tree: Any, *, copy: bool = True) -> Any:

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from pipeline.compiler.flat_tree import FlatTree, describe
 from pipeline.core import modes
 from pipeline.core.errors import InputError
-from pipeline.interop import arrays
+from pipeline.interop.jax import arrays
 
 # An operator takes no Python objects, so it finds its function by name.
 _PROGRAMS: "weakref.WeakValueDictionary[str, _Program]" = weakref.WeakValueDictionary()

@@ -1,0 +1,1 @@
+"""Arrays, weights and optimizer state to and from JAX, Flax and Optax."""
