@@ -14,8 +14,11 @@ from absl import app, flags
 
 import pipeline
 from pipeline.core.batches import leading_size
-from pipeline.run import building, config_files, launch, loading, solver
-from pipeline.run.durations import Calendar
+from pipeline.run.config import building, config_files
+from pipeline.run.feed import loading
+from pipeline.run.loop import solver
+from pipeline.run.loop.durations import Calendar
+from pipeline.run.processes import launch
 
 CONFIG = flags.DEFINE_string("config", "sgg", "A config, as main.py takes it.")
 BATCHES = flags.DEFINE_integer("batches", 20, "Steps in a round.")

@@ -14,7 +14,7 @@ from benchmarks.peers import arithmetic, workloads
 from benchmarks.peers.torch_peers import LossModule
 from benchmarks.peers.workloads import MODELS, Workload
 from pipeline.compiler.flat_tree import FlatTree
-from pipeline.run import loading
+from pipeline.run.feed import loading
 
 DATA = flags.DEFINE_string(
     "data", None, "The folder that holds sgg/vrd, kie/sroie and speech.", required=True

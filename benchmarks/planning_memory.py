@@ -21,7 +21,7 @@ from absl import app, flags
 
 import pipeline
 from pipeline.configs.planning import get_config
-from pipeline.run.loading import training_batches
+from pipeline.run.feed.loading import training_batches
 from pipeline.tasks.planning import build_task, demo
 
 SEGMENTS = flags.DEFINE_list("segments", ["12", "240"], "Sizes of the data set.")

@@ -12,7 +12,7 @@ from absl import app, flags, logging
 
 from benchmarks.peers import ours, workloads
 from benchmarks.peers.workloads import MODELS, Workload
-from pipeline.run import allocator
+from pipeline.run.loop import allocator
 
 DATA = flags.DEFINE_string("data", None, "The folder that holds sgg/vrd and the rest.", required=True)
 MODEL = flags.DEFINE_enum("model", "narrow", list(MODELS), "The model to profile.")

@@ -21,10 +21,10 @@ _EXPORTS = {
     "pipeline.interop.jax.flax_variables": ("from_flax", "to_flax"),
     "pipeline.interop.jax.optax_state": ("from_optax", "to_optax"),
     "pipeline.interop.jax.jax_calls": ("wrap_jax",),
-    "pipeline.run.warm_start": ("load_weights",),
-    "pipeline.run.launch": ("init_distributed",),
-    "pipeline.run.storage": ("restore", "save"),
-    "pipeline.run.training": ("train",),
+    "pipeline.run.store.warm_start": ("load_weights",),
+    "pipeline.run.processes.launch": ("init_distributed",),
+    "pipeline.run.store.storage": ("restore", "save"),
+    "pipeline.run.modes.train": ("train",),
     "pipeline.run.tuning.search": ("tune",),
 }
 _MODULES = {"optim": "pipeline.core.optim", "schedules": "pipeline.core.schedules"}

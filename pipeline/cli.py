@@ -14,7 +14,7 @@ from absl import app, flags, logging
 
 from pipeline import configs
 from pipeline.core.errors import InputError, RunError, did_you_mean
-from pipeline.run import signals
+from pipeline.run.processes import signals
 
 if TYPE_CHECKING:
     from ml_collections import ConfigDict
@@ -142,7 +142,8 @@ def take_overrides(arguments: Sequence[str]) -> tuple[list[tuple[str, str | None
 
 
 def resolve_config(command: Command) -> "ConfigDict":
-    from pipeline.run import config_files, rundir
+    from pipeline.run.config import config_files
+    from pipeline.run.store import rundir
 
     config = config_files.load_config(command.config) if command.config else None
     if command.workdir and "workdir" in MODES[command.mode][0]:
@@ -179,32 +180,24 @@ def write_template(path: Path) -> None:
 def execute(command: Command) -> None:
     if command.mode == "new" and command.output:
         return write_template(command.output)
-    from pipeline.run import (
-        checking,
-        config_files,
-        evaluation,
-        export,
-        identity,
-        launch,
-        prediction,
-        replay,
-        training,
-    )
+    from pipeline.run.config import config_files, identity
+    from pipeline.run.modes import check, evaluate, export, predict, replay, train
+    from pipeline.run.processes import launch
 
     config, workdir = resolve_config(command), command.workdir
     name = config_files.config_name(command.config) if command.config else "run"
     if command.print_config:
         print(json.dumps(identity.to_json(config), indent=2))
     elif command.mode == "train":
-        training.train(config, workdir, name=name)
+        train.train(config, workdir, name=name)
     elif command.mode == "tune":
         from pipeline.run.tuning import search
 
         search.tune(config, workdir, name=name, flags=_training_flags(command))
     elif command.mode == "check":
-        checking.check(config, command.output or workdir or Path("runs") / f"{name}-check")
+        check.check(config, command.output or workdir or Path("runs") / f"{name}-check")
     elif command.mode == "eval":
-        evaluation.evaluate(
+        evaluate.evaluate(
             config,
             workdir,
             data=command.data,
@@ -219,9 +212,7 @@ def execute(command: Command) -> None:
     elif command.mode == "predict":
         assert workdir
         assert command.data
-        prediction.predict(
-            config, workdir, command.data, checkpoint=command.checkpoint, output=command.output
-        )
+        predict.predict(config, workdir, command.data, checkpoint=command.checkpoint, output=command.output)
     else:
         assert workdir
         replay.replay(config, workdir)

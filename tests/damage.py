@@ -10,7 +10,8 @@ import pytest
 
 from pipeline.core.errors import InputError
 from pipeline.core.task import Request
-from pipeline.run import building, loading
+from pipeline.run.config import building
+from pipeline.run.feed import loading
 
 TRIALS = int(os.environ.get("PIPELINE_DAMAGE_TRIALS", 30))
 ODD_WORDS = ["", " ", "x", "-1", "0", "1e30", "nan", "9" * 30, "²", "\0", '"', ",", "<", "&", "\n", "{0}{"]

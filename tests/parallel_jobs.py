@@ -78,7 +78,7 @@ def run_cases(folder, names):
 
 def commands(*command_lines):
     """Several commands in one group of processes, which each would otherwise leave at its end."""
-    from pipeline.run import launch
+    from pipeline.run.processes import launch
 
     leave, launch.leave = launch.leave, lambda: None
     status = max(cli.run(arguments) for arguments in command_lines)

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import pipeline
 from pipeline import cli
-from pipeline.run import checkpoints, config_files
+from pipeline.run.config import config_files
+from pipeline.run.store import checkpoints
 from tests import toy
 
 ROOT = Path(__file__).resolve().parents[1]

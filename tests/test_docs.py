@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from pipeline.run import config_files
+from pipeline.run.config import config_files
 from tests.runs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

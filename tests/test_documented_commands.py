@@ -10,7 +10,7 @@ import pytest
 
 from pipeline import cli, tasks
 from pipeline.core.task import Request
-from pipeline.run import building, config_files
+from pipeline.run.config import building, config_files
 from tests.runs import ROOT, flags
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

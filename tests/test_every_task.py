@@ -10,7 +10,7 @@ import safetensors.torch
 
 from pipeline import cli, tasks
 from pipeline.compiler import tracing
-from pipeline.run import config_files
+from pipeline.run.config import config_files
 from tests.helpers import assert_close, assert_same
 from tests.runs import ROOT, flags, last_tensors, rows, run_ranks, train_shipped
 

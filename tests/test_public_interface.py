@@ -12,7 +12,7 @@ import pytest
 
 import pipeline
 from pipeline import cli
-from pipeline.run import config_files
+from pipeline.run.config import config_files
 
 RECORD = Path(__file__).with_name("fixtures") / "public_interface.json"
 

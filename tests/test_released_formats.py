@@ -7,7 +7,7 @@ import pytest
 
 import pipeline
 from pipeline import cli, tasks
-from pipeline.run import rundir
+from pipeline.run.store import rundir
 from tests.runs import ROOT, column, configured
 
 RUNS = sorted((ROOT / "tests" / "fixtures").glob("format_*/*"))

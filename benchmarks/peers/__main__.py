@@ -24,7 +24,7 @@ from benchmarks.peers.pacing import Job, interleave
 from benchmarks.peers.routes import OURS, ROUTES
 from benchmarks.peers.workloads import MODELS, Workload
 from pipeline.cli import take_overrides
-from pipeline.run import launch
+from pipeline.run.processes import launch
 
 CLOCKS = {"seconds": time.perf_counter, "cpu_seconds": time.process_time}
 

@@ -15,8 +15,9 @@ from benchmarks.peers.workloads import Workload
 from pipeline.compiler.jit import Jitted
 from pipeline.core.parallel import DataParallel
 from pipeline.core.state import TrainState
-from pipeline.run import allocator, building, compiling, solver
-from pipeline.run.durations import Calendar
+from pipeline.run.config import building
+from pipeline.run.loop import allocator, compiling, solver
+from pipeline.run.loop.durations import Calendar
 
 
 def start(workload: Workload, config: ConfigDict, encoder: TrainState) -> tuple[TrainState, Jitted]:

@@ -10,7 +10,10 @@ from ml_collections import ConfigDict
 from pipeline.core.parallel import DataParallel
 from pipeline.core.state import TrainState
 from pipeline.core.task import Batch, Request, Task
-from pipeline.run import building, config_files, launch, loading, solver
+from pipeline.run.config import building, config_files
+from pipeline.run.feed import loading
+from pipeline.run.loop import solver
+from pipeline.run.processes import launch
 
 WEIGHT_DECAY, CLIP_NORM = 0.01, 1.0
 EPS = 1e-4  # The default would amplify rounding in biases that have no true gradient.

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 
 import pipeline
-from pipeline.run import evaluation, export
+from pipeline.run.modes import evaluate, export
 from tests.helpers import assert_same
 from tests.tasks.sgg.harness import build, tiny_config
 from tests.tasks.sgg.writers import random_graphs, write_coco, write_images
@@ -59,6 +59,6 @@ def test_new_classes_keep_the_rows_of_the_old_and_get_their_own_statistics(sourc
 def test_an_export_scores_as_its_run_did_without_the_training_data(source, tmp_path):
     shutil.copytree(source / "data/test", tmp_path / "data/test")
     config = tiny_config(tmp_path / "data", init_from=str(source / "model.safetensors"))
-    results = evaluation.evaluate(config, None, split="test", output=tmp_path / "scores")
+    results = evaluate.evaluate(config, None, split="test", output=tmp_path / "scores")
     assert results["test"] == json.loads((source / "run/results.json").read_text())["test"]
     build(source / "data").model.load_state_dict(safetensors.torch.load_file(config.init_from), strict=True)

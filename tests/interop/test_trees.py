@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 import pipeline
 from pipeline import InputError, from_jax, optim, to_jax
 from pipeline.core import state_tree
-from pipeline.run import orbax_io
+from pipeline.run.store import orbax_io
 from tests.helpers import assert_same, make_batch, mlp_task, run_steps
 
 DTYPES = "float32 bfloat16 float16 float8_e4m3fn complex64 int8 uint8 int16 int32 uint32".split()  # noqa: SIM905

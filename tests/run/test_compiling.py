@@ -6,7 +6,8 @@ import torch._inductor.config
 
 import pipeline
 from pipeline import cli
-from pipeline.run import building, compile_costs, compiling
+from pipeline.run.config import building
+from pipeline.run.loop import compile_costs, compiling
 from tests import toy
 from tests.helpers import assert_same
 from tests.runs import EVERY_STEP, TOY, Job, flags, last_tensors, train, with_task

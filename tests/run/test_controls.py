@@ -8,7 +8,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import pipeline
-from pipeline.run import building, checkpoints
+from pipeline.run.config import building
+from pipeline.run.store import checkpoints
 from tests import recurrent
 from tests.helpers import assert_close, assert_same
 from tests.runs import EVERY_STEP, column, configured, last_tensors, rows, train, with_task

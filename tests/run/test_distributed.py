@@ -12,7 +12,8 @@ import torch
 
 import pipeline
 from pipeline import cli
-from pipeline.run import checkpoints, launch
+from pipeline.run.processes import launch
+from pipeline.run.store import checkpoints
 from tests import parallel_jobs, runs
 from tests.helpers import assert_close, assert_same
 from tests.runs import ROOT, TOY, Job, flags, last_tensors, rows, run_ranks, start_ranks

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pipeline
-from pipeline.run import replay
+from pipeline.run.modes import replay
 from tests import toy
 from tests.runs import configured, train
 

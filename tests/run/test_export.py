@@ -7,7 +7,9 @@ from torch import nn
 
 import pipeline
 from pipeline import InputError, cli
-from pipeline.run import building, checkpoints, export
+from pipeline.run.config import building
+from pipeline.run.modes import export
+from pipeline.run.store import checkpoints
 from tests import runs, toy
 from tests.helpers import assert_same
 

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from pipeline import cli
 from pipeline.core import parallel
-from pipeline.run import team
+from pipeline.run.processes import team
 from tests import recurrent
 from tests.helpers import assert_close, assert_same
 from tests.runs import TOY, flags, last_tensors, run_ranks, train

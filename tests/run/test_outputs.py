@@ -7,9 +7,9 @@ import numpy as np
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import pipeline
-from pipeline.run.checking import check
-from pipeline.run.evaluation import evaluate
-from pipeline.run.prediction import predict
+from pipeline.run.modes.check import check
+from pipeline.run.modes.evaluate import evaluate
+from pipeline.run.modes.predict import predict
 from tests import toy
 from tests.runs import column, configured
 

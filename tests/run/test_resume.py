@@ -12,7 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import pipeline
 from pipeline import cli
-from pipeline.run import checkpoints, orbax_io, signals
+from pipeline.run.processes import signals
+from pipeline.run.store import checkpoints, orbax_io
 from tests import recurrent, toy
 from tests.helpers import assert_same
 from tests.runs import TOY, Job, column, flags, last_tensors, rows, train

@@ -8,7 +8,7 @@ from torch import nn
 
 import pipeline
 from pipeline import optim
-from pipeline.run import orbax_io
+from pipeline.run.store import orbax_io
 from tests.helpers import assert_same, classify, make_batch, mlp, mlp_task, run_steps
 
 

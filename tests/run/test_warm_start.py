@@ -16,7 +16,8 @@ from torch import nn
 import pipeline
 from pipeline import InputError, cli, load_weights, optim
 from pipeline.interop import weight_files
-from pipeline.run import building, checkpoints
+from pipeline.run.config import building
+from pipeline.run.store import checkpoints
 from tests import runs, toy
 from tests.helpers import assert_same, classify, mlp
 from tests.interop.models import NNX_RENAMES, RENAMES, Net, NnxNet, net_state

@@ -1,6 +1,6 @@
 import torch
 
-from pipeline.run.workers import run_jobs
+from pipeline.run.feed.workers import run_jobs
 
 
 def tensors(number):

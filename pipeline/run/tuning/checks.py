@@ -13,7 +13,9 @@ from ml_collections import ConfigDict
 from pipeline.core.errors import InputError
 from pipeline.core.parallel import DataParallel
 from pipeline.core.task import Request, Task
-from pipeline.run import building, config_files, identity, launch, monitor, solver
+from pipeline.run.config import building, config_files, identity
+from pipeline.run.loop import monitor, solver
+from pipeline.run.processes import launch
 from pipeline.run.tuning import overrides, running, sampling
 from pipeline.run.tuning.space import Dimension, Point, Space
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from ml_collections import ConfigDict
 
 from pipeline.core.errors import InputError
-from pipeline.run import config_files, rundir
+from pipeline.run.config import config_files
+from pipeline.run.store import rundir
 from pipeline.run.tuning import overrides
 from pipeline.run.tuning.space import Point, Space
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import optuna
 
-from pipeline.run import signals
+from pipeline.run.processes import signals
 from pipeline.run.tuning import running, sampling
 from pipeline.run.tuning.ledger import Ledger, Outcome, Pruner, Trial
 

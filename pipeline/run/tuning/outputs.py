@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from pipeline.core.task import Table
-from pipeline.run import console, rundir
+from pipeline.run.logs import console
+from pipeline.run.store import rundir
 from pipeline.run.tuning import overrides
 from pipeline.run.tuning.ledger import FAILED, PRUNED, RUNNING, Ledger, Trial
 

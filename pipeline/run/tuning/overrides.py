@@ -6,7 +6,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from pipeline.run import config_files
+from pipeline.run.config import config_files
 
 
 def budget(config: ConfigDict) -> dict[str, Any]:

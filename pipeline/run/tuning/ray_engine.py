@@ -21,7 +21,8 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search.optuna import OptunaSearch
 
 from pipeline.core.errors import InputError, RunError
-from pipeline.run import config_files, signals
+from pipeline.run.config import config_files
+from pipeline.run.processes import signals
 from pipeline.run.tuning import ray_worker, sampling
 from pipeline.run.tuning.ledger import RUNNING, Ledger, Outcome, Pruner, Trial
 

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from pipeline.core.errors import InputError, RunError
-from pipeline.run import signals
+from pipeline.run.processes import signals
 
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",

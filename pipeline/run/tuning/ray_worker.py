@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from ray import cloudpickle, tune
 
 from pipeline.core.errors import InputError, RunError
-from pipeline.run import rundir
+from pipeline.run.store import rundir
 from pipeline.run.tuning import running
 from pipeline.run.tuning.ledger import RECORD, Outcome
 

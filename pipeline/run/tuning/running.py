@@ -9,9 +9,9 @@ import torch
 from ml_collections import ConfigDict
 
 from pipeline.core.errors import InputError, RunError
-from pipeline.run import training
-from pipeline.run.divergence import DivergedError
-from pipeline.run.loop import OnEvaluation
+from pipeline.run.loop.divergence import DivergedError
+from pipeline.run.loop.loop import OnEvaluation
+from pipeline.run.modes import train
 from pipeline.run.tuning.ledger import Outcome
 
 _MEMORY_MARKS = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
@@ -24,7 +24,7 @@ def run_trial(config: ConfigDict, folder: Path, on_evaluation: OnEvaluation, as_
     """
     cause = ""
     try:
-        training.train(config, folder, on_evaluation=on_evaluation, val_only=True)
+        train.train(config, folder, on_evaluation=on_evaluation, val_only=True)
     except Exception as error:
         expected = isinstance(error, DivergedError) or is_out_of_memory(error)
         if not expected and (as_given or isinstance(error, OSError | RunError)):

@@ -16,7 +16,10 @@ from ml_collections import ConfigDict
 
 from pipeline.core.errors import InputError, RunError
 from pipeline.core.task import Request
-from pipeline.run import building, config_files, console, identity, rundir, signals
+from pipeline.run.config import building, config_files, identity
+from pipeline.run.logs import console
+from pipeline.run.processes import signals
+from pipeline.run.store import rundir
 from pipeline.run.tuning import checks, optuna_engine, outputs, overrides, plots, ray_start, sampling
 from pipeline.run.tuning.ledger import Ledger
 from pipeline.run.tuning.space import Space, read_space

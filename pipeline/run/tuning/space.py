@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
 from pipeline.core.errors import InputError, did_you_mean
-from pipeline.run import config_files, identity
+from pipeline.run.config import config_files, identity
 
 Point = dict[str, Any]
 """Dotted key -> value, for the keys whose conditions hold."""

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import pipeline
-from pipeline.run import config_files
+from pipeline.run.config import config_files
 from pipeline.run.tuning import checks
 from pipeline.run.tuning.space import read_space
 from pipeline.tasks.sgg.backbone import Backbone

@@ -8,7 +8,7 @@ import pytest
 import torch
 from ml_collections import ConfigDict
 
-from pipeline.run.monitor import Monitor
+from pipeline.run.loop.monitor import Monitor
 from pipeline.tasks.grounding import anchors as atss
 from pipeline.tasks.grounding import inference, loss, metrics, prompts, wording
 from pipeline.tasks.grounding.batches import anchor_targets

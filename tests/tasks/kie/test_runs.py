@@ -9,9 +9,9 @@ from PIL import Image
 
 import pipeline
 from pipeline.core.errors import InputError
-from pipeline.run.checking import check
-from pipeline.run.evaluation import evaluate
-from pipeline.run.prediction import predict
+from pipeline.run.modes.check import check
+from pipeline.run.modes.evaluate import evaluate
+from pipeline.run.modes.predict import predict
 from pipeline.tasks.kie.demo import write_receipts
 from tests.tasks.kie.harness import ENTITIES, as_sroie, tiny_config
 

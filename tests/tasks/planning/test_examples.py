@@ -10,7 +10,7 @@ from PIL import Image
 
 from pipeline.core.parallel import DataParallel
 from pipeline.data.video import read_frames, write_video
-from pipeline.run.loading import training_parts
+from pipeline.run.feed.loading import training_parts
 from pipeline.tasks.planning import comma, frames
 from pipeline.tasks.planning.camera import FLIP_SIDEWAYS, Camera, View
 from pipeline.tasks.planning.examples import plan_windows

@@ -14,9 +14,9 @@ from pipeline.configs.planning import get_config
 from pipeline.core.errors import InputError
 from pipeline.core.task import Request
 from pipeline.data.video import probe_video, read_frames, write_video
-from pipeline.run.checking import check
-from pipeline.run.evaluation import evaluate
-from pipeline.run.prediction import predict
+from pipeline.run.modes.check import check
+from pipeline.run.modes.evaluate import evaluate
+from pipeline.run.modes.predict import predict
 from pipeline.tasks.planning import build_task, demo, frames
 from tests.helpers import assert_close, assert_same
 from tests.runs import last_tensors, rows, run_ranks

@@ -10,7 +10,7 @@ import pipeline
 from pipeline import optim
 from pipeline.configs.speech import get_config
 from pipeline.data.tokenizers import word_tokenizer
-from pipeline.run import loading
+from pipeline.run.feed import loading
 from pipeline.tasks.speech import demo
 from tests.tasks.harness import build_with, changed, load_with
 

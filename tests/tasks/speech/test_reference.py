@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from pipeline.configs.speech import get_config
-from pipeline.run import solver
-from pipeline.run.durations import Calendar
+from pipeline.run.loop import solver
+from pipeline.run.loop.durations import Calendar
 from tests.tasks.speech.harness import build
 
 pytestmark = pytest.mark.reference

@@ -10,9 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import pipeline
 from pipeline.core.errors import InputError
-from pipeline.run.checking import check
-from pipeline.run.evaluation import evaluate
-from pipeline.run.prediction import predict
+from pipeline.run.modes.check import check
+from pipeline.run.modes.evaluate import evaluate
+from pipeline.run.modes.predict import predict
 from pipeline.tasks.speech import demo
 from tests.helpers import assert_same
 from tests.runs import last_tensors, rows

@@ -1,0 +1,1 @@
+"""Batches for the loop: data sets, streams and worker processes."""

@@ -1,0 +1,1 @@
+"""The console, and the writers of a run's numbers and pictures."""

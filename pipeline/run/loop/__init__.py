@@ -1,0 +1,1 @@
+"""The training loop, and the scoring, monitoring and compiling that it calls."""

@@ -1,0 +1,130 @@
+"""From a config to an optimizer and a first state."""
+
+from collections.abc import Sequence
+
+import torch
+from ml_collections import ConfigDict
+from torch import Tensor
+
+from pipeline.core import optim, patterns, schedules
+from pipeline.core.batches import even_bounds
+from pipeline.core.errors import InputError
+from pipeline.core.guards import Guards
+from pipeline.core.parallel import DataParallel
+from pipeline.core.state import TrainState, init_state
+from pipeline.core.task import Task
+from pipeline.run.loop.durations import Calendar
+
+
+def build_optimizer(config: ConfigDict, horizon: int, calendar: Calendar) -> optim.Optimizer:
+    settings = config.optim
+    lr = settings.lr * (config.data.batch_size / settings.lr_batch_size if settings.lr_batch_size else 1)
+
+    def decays(name: str, param: Tensor) -> bool:
+        return (settings.decay_vectors or param.ndim > 1) and not patterns.matches(name, settings.no_decay)
+
+    decay_schedule = None
+    if settings.decay_drop:
+        drops = [settings.decay_drop * step for step in _milestones(settings.milestones, horizon)]
+        decay_schedule = schedules.milestones(at=drops, gamma=settings.gamma)
+    return optim.Optimizer(
+        name="adam" if settings.name == "amsgrad" else settings.name,
+        lr=lr,
+        weight_decay=settings.weight_decay,
+        clip_norm=settings.clip_norm or None,
+        momentum=settings.momentum if settings.name == "sgd" else 0.0,
+        betas=tuple(settings.betas),
+        eps=settings.eps,
+        amsgrad=settings.name == "amsgrad",
+        schedule=_schedule(settings, horizon, calendar),
+        decay_schedule=decay_schedule,
+        groups=[optim.Group(*group) for group in settings.groups],
+        mask=decays,
+    )
+
+
+def first_state(
+    config: ConfigDict, task: Task, optimizer: optim.Optimizer, device: torch.device, group: DataParallel
+) -> TrainState:
+    """The state at step 0. It takes over the module's tensors, so the weights are in memory once."""
+    guard = config.guard
+    task.model.to(device)
+    return init_state(
+        task,
+        optimizer,
+        config.seed,
+        precision=config.precision,
+        accum_steps=config.train.accum_steps,
+        ema_decay=config.optim.ema_decay,
+        freeze=config.optim.freeze,
+        guards=Guards(guard.nonfinite, guard.max_loss, guard.max_loss_after, guard.max_empty_share),
+        batch_size=sum(stop - start for start, stop in own_ranges(config, group)),
+        parallel=DataParallel(
+            group.rank, group.size, config.parallel.sync_batchnorm, config.parallel.shard_optimizer
+        ),
+        donate=True,
+    )
+
+
+def weights_only_state(
+    config: ConfigDict, task: Task, device: torch.device, group: DataParallel
+) -> TrainState:
+    """A state for evaluation, whose optimizer has no moments."""
+    task.model.to(device)
+    return init_state(
+        task,
+        optim.sgd(0.0),
+        config.seed,
+        precision=config.precision,
+        ema_decay=config.optim.ema_decay,
+        freeze=config.optim.freeze,
+        batch_size=1,
+        parallel=group,
+        donate=True,
+    )
+
+
+def own_ranges(config: ConfigDict, group: DataParallel) -> list[tuple[int, int]]:
+    """For each micro-batch, the positions in the whole batch that this process takes."""
+    ranges = []
+    for start, stop in even_bounds(config.data.batch_size, config.train.accum_steps):
+        first, last = even_bounds(stop - start, group.size)[group.rank]
+        ranges.append((start + first, start + last))
+    return ranges
+
+
+def check_batch_size(config: ConfigDict, task: Task, group: DataParallel) -> None:
+    batch_size, parts = config.data.batch_size, config.train.accum_steps * group.size
+    sharing = f"{group.size} process(es) x train.accum_steps={config.train.accum_steps}"
+    if batch_size < parts:
+        raise InputError(
+            f"config.data.batch_size={batch_size} cannot be shared by {sharing}. Use at least {parts}."
+        )
+    if task.recurrence and batch_size % parts:
+        raise InputError(
+            f"A recurrent task needs config.data.batch_size={batch_size} to be a multiple of {sharing}."
+        )
+
+
+def _schedule(settings: ConfigDict, horizon: int, calendar: Calendar) -> schedules.Schedule | None:
+    """The factor on the rate. A plateau's factor is not a function of the count: it is in the state."""
+    if settings.schedule == "cosine":
+        return schedules.warmup_cosine(
+            total_steps=horizon,
+            warmup_steps=settings.warmup_steps,
+            start=settings.warmup_start,
+            floor=settings.floor,
+        )
+    if settings.schedule == "step":
+        schedule = schedules.step_decay(every=calendar.mean_steps(settings.step_epochs), gamma=settings.gamma)
+    elif settings.schedule == "milestones":
+        schedule = schedules.milestones(at=_milestones(settings.milestones, horizon), gamma=settings.gamma)
+    elif settings.warmup_steps:
+        schedule = schedules.constant()
+    else:
+        return None
+    return schedules.warmup(schedule, steps=settings.warmup_steps, start=settings.warmup_start)
+
+
+def _milestones(milestones: Sequence[float], horizon: int) -> list[int]:
+    return [round(at * horizon if at < 1 else at) for at in milestones]

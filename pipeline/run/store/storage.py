@@ -1,0 +1,155 @@
+"""One state to and from one checkpoint, whatever the number of processes."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from pipeline.core import patterns, state_tree
+from pipeline.core.batches import even_bounds, leading_size, map_tensors, take_rows
+from pipeline.core.errors import InputError, listed
+from pipeline.core.sharding import gather_state, shard_state
+from pipeline.core.state import TrainState
+from pipeline.run.processes.team import Team
+from pipeline.run.store import orbax_io
+
+FROZEN = "frozen."
+RUN_FROZEN_FOLDER = "frozen"
+_ITEMS = ("state", "meta", "_CHECKPOINT_METADATA", "commit_success.txt")
+
+
+def save(directory: str | os.PathLike[str], state: TrainState) -> None:
+    """Writes the Orbax items `state` and `meta` under `directory`, replacing an earlier checkpoint there.
+
+    Frozen weights are included, except those that `task.pretrained` names. All processes must call it.
+    """
+    tensors = snapshot(state)
+
+    def write() -> None:
+        by_name = [name for name in state.frozen if patterns.matches(name, state.task.pretrained)]
+        frozen = {FROZEN + name: weight for name, weight in state.frozen.items() if name not in by_name}
+        meta = {"step": int(state.step), "frozen": describe_frozen(state)}
+        _write_into(Path(directory).expanduser(), {**tensors, **frozen}, meta)
+
+    Team.of(state.settings.parallel).by_leader(write)
+
+
+def restore(directory: str | os.PathLike[str], like: TrainState) -> TrainState:
+    """The state saved in `directory`, with the task, optimizer and devices of `like`.
+
+    Names, shapes, dtypes and checksums must all agree. All processes must call it.
+    """
+    path = Path(directory).expanduser()
+    if not (path / "meta").exists() and not (path / "state").exists():
+        hint = " Name one of the steps under its checkpoints/." if (path / "checkpoints").is_dir() else ""
+        raise InputError(f"{path} is not a checkpoint: it has no state/ and no meta/.{hint}")
+    return adopt(path, *orbax_io.read(path), like=like)
+
+
+def snapshot(state: TrainState) -> dict[str, Tensor]:
+    """Rank 0 gets a CPU copy of what training changes, gathered from all processes; the others get {}."""
+    team = Team.of(state.settings.parallel)
+    whole = gather_state(state)
+    if team.size > 1 and state.task.recurrence:
+        whole = whole.replace(carry=_gather_carry(state, team))
+    if not team.leads:
+        return {}
+    return {
+        name: tensor.detach().to("cpu", copy=True) for name, tensor in state_tree.named_tensors(whole).items()
+    }
+
+
+def adopt(
+    directory: Path, tensors: Mapping[str, Tensor], meta: Mapping[str, Any], like: TrainState
+) -> TrainState:
+    """`like` with the tensors that were read from `directory`."""
+    changing = {name: tensor for name, tensor in tensors.items() if not name.startswith(FROZEN)}
+    group = like.settings.parallel
+    if group.size > 1:
+        for name in [name for name in changing if name.startswith("carry.")]:
+            changing[name] = own_rows(changing[name], like.settings.accum_steps, group.rank, group.size)
+    state = state_tree.with_tensors(gather_state(like), changing, f"The checkpoint {directory}")
+    state = state.replace(frozen=frozen_weights(directory, tensors, meta, like.frozen))
+    return shard_state(state) if group.sharded else state
+
+
+def describe_frozen(state: TrainState) -> dict[str, Any]:
+    return {name: orbax_io.describe(weight) for name, weight in state.frozen.items()}
+
+
+def stored_frozen(
+    directory: Path, tensors: Mapping[str, Tensor], meta: Mapping[str, Any]
+) -> dict[str, Tensor]:
+    """The frozen weights kept in a checkpoint, or once for the run that it belongs to."""
+    if "frozen_folder" in meta:
+        folder = directory.resolve().parents[1] / RUN_FROZEN_FOLDER
+        if not folder.exists():
+            raise InputError(f"The frozen weights of {directory} belong in {folder}, which is missing.")
+        try:
+            tensors = orbax_io.read(folder)[0]
+        except orbax_io.DamagedCheckpointError as error:  # Every step shares them: an earlier one is no help.
+            raise InputError(f"{error} It holds the run's frozen weights.") from error
+    return {name.removeprefix(FROZEN): tensor for name, tensor in tensors.items() if name.startswith(FROZEN)}
+
+
+def own_rows(rows: Tensor, accum_steps: int, rank: int, size: int) -> Tensor:
+    """A process's rows of a whole batch: its share of each micro-batch."""
+    micro_batches = [rows[start:stop] for start, stop in even_bounds(len(rows), accum_steps)]
+    return torch.cat([part[slice(*even_bounds(len(part), size)[rank])] for part in micro_batches])
+
+
+def _gather_carry(state: TrainState, team: Team) -> Any:
+    bounds = even_bounds(leading_size(state.carry), state.settings.accum_steps)
+    carry = map_tensors(torch.Tensor.cpu, state.carry)
+    by_rank = team.gather([take_rows(carry, start, stop) for start, stop in bounds])
+    in_batch_order = [parts[index] for index in range(len(bounds)) for parts in by_rank]
+    return pytree.tree_map(lambda *leaves: torch.cat(leaves), *in_batch_order)
+
+
+def frozen_weights(
+    directory: Path, tensors: Mapping[str, Tensor], meta: Mapping[str, Any], present: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """The checkpoint's frozen weights: those `present` if they are the same, or else the stored ones."""
+    recorded = meta["frozen"]
+    if other := recorded.keys() ^ present.keys():
+        raise InputError(
+            f"The checkpoint {directory} and the state freeze different weights: {listed(sorted(other))}."
+        )
+    differing = {name: old for name, old in present.items() if orbax_io.describe(old) != recorded[name]}
+    if not differing:
+        return present
+    stored = stored_frozen(directory, tensors, meta)
+    if lost := [name for name in differing if name not in stored]:
+        raise InputError(
+            f"The checkpoint {directory} was trained on other pretrained weights: "
+            f"{listed(lost, limit=4)} differ. Use the pretrained model that the run's config names."
+        )
+    state_tree.require_same_layout(
+        {name: stored[name] for name in differing}, differing, f"The checkpoint {directory}"
+    )
+    return {**present, **{name: torch.empty_like(old).copy_(stored[name]) for name, old in differing.items()}}
+
+
+def _write_into(directory: Path, tensors: Mapping[str, Tensor], meta: Mapping[str, Any]) -> None:
+    taken = [directory / item for item in _ITEMS if (directory / item).exists()]
+    if directory.is_file() or (taken and not (directory / "meta" / "metadata").is_file()):
+        raise InputError(
+            f"{(taken or [directory])[0]} exists and is no checkpoint of ours. Choose another directory."
+        )
+    directory.mkdir(parents=True, exist_ok=True)
+    fresh, previous = (directory / f"{kind}-{uuid.uuid4().hex[:8]}" for kind in ("partial", "previous"))
+    orbax_io.write(fresh, tensors, meta)
+    previous.mkdir()
+    for path in taken:
+        path.rename(previous / path.name)
+    for path in fresh.iterdir():
+        path.rename(directory / path.name)
+    orbax_io.sync(directory)
+    for leftover in (fresh, previous):
+        shutil.rmtree(leftover)

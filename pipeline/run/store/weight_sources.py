@@ -1,0 +1,113 @@
+"""Finds and reads the weights that a path names: a run, a checkpoint, an Orbax tree or a file."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from pipeline.core.errors import InputError, listed
+from pipeline.interop import weight_files
+from pipeline.interop.weight_files import Weights
+from pipeline.run.store import checkpoints, orbax_io, rundir, storage
+from pipeline.run.store.checkpoints import Checkpoint
+
+_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
+
+
+def read_weights(path: Path, part: str) -> Weights:
+    if path.is_file():
+        return weight_files.read(path, part)
+    if not path.is_dir():
+        raise InputError(f"There are no weights at {path}: it does not exist.")
+    if path.name in ("state", "checkpoints") and _is_ours(path.parent):
+        path = path.parent
+    if not _is_ours(path):
+        return _from_orbax(path, part)
+    checkpoint = checkpoints.find(path, "best") if _is_run(path) else checkpoints.read(path)
+    if checkpoint is None:
+        raise InputError(f"{path} has no good checkpoint yet.")
+    return _from_checkpoint(checkpoint, part)
+
+
+def _is_run(path: Path) -> bool:
+    return (path / "config.json").is_file() and any(
+        (path / n).exists() for n in ("checkpoints", "assets.json")
+    )
+
+
+def _is_ours(path: Path) -> bool:
+    meta = path / "meta" / "metadata"
+    # A damaged checkpoint of a run must fail its checksums, not pass as another program's tree.
+    in_run = path.resolve().parent.name == "checkpoints" and _is_run(path.resolve().parents[1])
+    return _is_run(path) or in_run or (meta.is_file() and b'"checksums"' in meta.read_bytes())
+
+
+def _from_checkpoint(checkpoint: Checkpoint, part: str) -> Weights:
+    fields: dict[str, dict[str, Any]] = {"params": {}, "buffers": {}, "ema": {}}
+    for name, tensor in checkpoint.tensors.items():
+        field, _, rest = name.partition(".")
+        fields.get(field, {})[rest] = tensor
+    parts = ["params", "ema"] if fields["ema"] else ["params"]
+    if part and part not in parts:
+        raise InputError(f"{checkpoint.path} has no part {part!r}. It has {' and '.join(parts)}.")
+    trained = fields["ema"] if part == "ema" else fields["params"] | fields["buffers"]
+    frozen = storage.stored_frozen(checkpoint.path, checkpoint.tensors, checkpoint.meta)
+    weights = Weights(
+        str(checkpoint.path),
+        trained | frozen,
+        unstored={name: entry for name, entry in checkpoint.meta["frozen"].items() if name not in frozen},
+        notes=("These are the raw weights; the part 'ema' has their averages.",)
+        if fields["ema"] and not part
+        else (),
+    )
+    folder = checkpoint.path.resolve().parent
+    if folder.name != "checkpoints" or not _is_run(folder.parent):
+        return weights
+    task = rundir.read_record(folder.parent)["config"]["task"]
+    return dataclasses.replace(weights, task=task, assets=rundir.read_assets(folder.parent))
+
+
+def _from_orbax(path: Path, part: str) -> Weights:
+    path = _latest_step(path)
+    items = [path] if _is_tree(path) else sorted(filter(_is_tree, path.iterdir()))
+    if not items:
+        files = sorted(file.name for file in path.iterdir() if file.suffix.lower() in _FILE_SUFFIXES)
+        hint = f" Name one of its files: {listed(files)}." if files else ""
+        raise InputError(f"{path} is neither a run directory nor an Orbax checkpoint.{hint}")
+    trees = {item.name: _read_tree(item) for item in items}
+    # A lone item's name says nothing, unless it is the part that was asked for.
+    lone = len(items) == 1 and (items == [path] or part.partition(".")[0] not in trees)
+    return weight_files.find_weights(trees[items[0].name] if lone else trees, part, str(path))
+
+
+def _is_tree(path: Path) -> bool:
+    return (path / "_METADATA").is_file()
+
+
+def _latest_step(path: Path) -> Path:
+    """The folder of a CheckpointManager holds steps such as 100, or checkpoint_100."""
+    numbered = {child: child.name.rpartition("_")[2] for child in path.iterdir() if child.is_dir()}
+    steps = {child: int(number) for child, number in numbered.items() if number.isdecimal()}
+    saved = [child for child in steps if (child / "_CHECKPOINT_METADATA").exists()]
+    return path if _is_tree(path) or not saved else max(saved, key=steps.__getitem__)
+
+
+def _read_tree(path: Path) -> Any:
+    try:
+        tree = orbax_io.read_tree(path)
+    except (MemoryError, ImportError, PermissionError):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds.
+        raise InputError(
+            f"The Orbax checkpoint {path} is damaged: its files are missing or cut short."
+        ) from error
+    return _as_tensors(tree, path.name)
+
+
+def _as_tensors(node: Any, name: str) -> Any:
+    from pipeline.interop.jax import arrays
+
+    if isinstance(node, list | tuple):
+        node = dict(enumerate(node))
+    if isinstance(node, dict):
+        return {key: _as_tensors(child, f"{name}.{key}") for key, child in node.items()}
+    return arrays.to_tensor(node, name) if arrays.is_array(node) else node
