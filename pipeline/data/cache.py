@@ -6,7 +6,6 @@ import json
 import logging
 import os
 import time
-import uuid
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -18,6 +17,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from pipeline import atomic
 from pipeline.core.errors import InputError
 from pipeline.core.raw import raw_bytes
 from pipeline.data.files import read_bytes
@@ -106,16 +106,11 @@ class FeatureCache:
         if self._used() + len(content) > self._budget:
             self._stop_storing(f"has reached config.data.cache_gb={self._budget / 1e9:g}")
             return
-        path = self._path(key)
-        partial = path.with_name(f"{uuid.uuid4().hex}.partial")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(content)
-            partial.replace(path)
+            with atomic.replacing(self._path(key), durable=False) as partial:
+                partial.write_bytes(content)
             self._written_since_scan += len(content)
         except OSError as error:
-            with contextlib.suppress(OSError):
-                partial.unlink()
             self._stop_storing(f"cannot be written ({error.strerror})")
 
     def _stop_storing(self, reason: str) -> None:
@@ -138,7 +133,7 @@ class FeatureCache:
         for path in self._root.glob("*/*/*"):
             with contextlib.suppress(OSError):  # Another writer may rename it meanwhile.
                 status = path.stat()
-                if path.suffix == ".partial" and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
+                if path.suffix == atomic.SUFFIX and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
                     path.unlink()
                 else:
                     used += status.st_size

@@ -1,10 +1,10 @@
 """The folder that a task reads: `--data`, `data.root`, or its generated demo data."""
 
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from pipeline import atomic
 from pipeline.core.errors import InputError
 from pipeline.core.task import Request
 from pipeline.data.cache import cache_folder
@@ -29,10 +29,8 @@ def ensure_folder(folder: Path, write: Callable[[Path], None]) -> Path:
     if folder.is_dir():
         return folder
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            write(Path(scratch) / "data")
-            (Path(scratch) / "data").rename(folder)
+        with atomic.replacing(folder, durable=False) as partial:
+            write(partial)
     except OSError as error:
         if not folder.is_dir():  # Or else another process was faster.
             raise InputError(

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from pipeline import atomic
 from pipeline.core import state_tree
 from pipeline.core.errors import InputError, RunError, listed
 
@@ -69,18 +70,14 @@ def write(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) 
         tensor = tensor.detach().cpu().contiguous()
         owned[name] = tensor.clone() if tensor.untyped_storage().data_ptr() in seen else tensor
         seen.add(tensor.untyped_storage().data_ptr())
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        partial.touch()
-        mode = partial.stat().st_mode  # The library would leave it readable by its owner alone.
-        safetensors.torch.save_file(owned, partial, {"format": "pt", _METADATA_KEY: json.dumps(record)})
-        partial.chmod(mode)
-        partial.replace(path)
+        with atomic.replacing(path) as partial:
+            partial.touch()
+            mode = partial.stat().st_mode  # The library would leave it readable by its owner alone.
+            safetensors.torch.save_file(owned, partial, {"format": "pt", _METADATA_KEY: json.dumps(record)})
+            partial.chmod(mode)
     except safetensors.SafetensorError as error:
         raise RunError(f"Could not write {path}: {error}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def find_weights(tree: Any, part: str, title: str) -> Weights:

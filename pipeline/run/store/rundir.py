@@ -5,7 +5,6 @@ import fcntl
 import importlib.metadata
 import json
 import math
-import os
 import platform
 import shlex
 import sys
@@ -16,6 +15,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 import pipeline
+from pipeline import atomic
 from pipeline.core.errors import InputError
 from pipeline.run.config import config_files, identity
 
@@ -57,14 +57,8 @@ def finite_json(value: Any) -> Any:
 
 
 def write_json(path: Path, value: Any) -> None:
-    """Replaces the file in one step, so that a reader or a crash never meets half of it."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        json.dump(value, file, indent=1, ensure_ascii=False)
-        file.write("\n")
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with atomic.replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from pipeline import atomic
 from pipeline.core.task import Table
 from pipeline.run.logs import console
 from pipeline.run.store import rundir
@@ -38,14 +39,13 @@ def announce(ledger: Ledger, trial: Trial) -> None:
 
 
 def write_csv(ledger: Ledger) -> None:
-    partial, keys = ledger.workdir / ".trials.csv.partial", ledger.space.keys
-    with partial.open("w", encoding="utf-8", newline="") as file:
+    path, keys = ledger.workdir / "trials.csv", ledger.space.keys
+    with atomic.replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file)
         table.writerow(["trial", "state", "steps", "value", *map(_cell, keys)])
         for trial in ledger.trials:
             cells = [_cell(trial.params[key]) if key in trial.params else "" for key in keys]
             table.writerow([trial.number, trial.state, trial.steps, ledger.value(trial), *cells])
-    partial.replace(ledger.workdir / "trials.csv")
 
 
 def _cell(value: Any) -> str:
