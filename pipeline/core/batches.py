@@ -1,6 +1,7 @@
 """Batches as trees of tensors: counting, splitting and moving them."""
 
 import itertools
+import zlib
 from collections import UserDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,8 +10,12 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from pipeline.core import modes
 from pipeline.core.errors import InputError
+from pipeline.core.raw import raw_bytes
 from pipeline.core.task import Batch
+
+_DIGESTED_ELEMENTS = 2**16  # A larger tensor is sampled.
 
 
 class MicroBatches(tuple[Batch, ...]):
@@ -48,6 +53,21 @@ def leading_size(batch: Batch) -> int:
         if isinstance(leaf, Tensor) and leaf.ndim:
             return leaf.shape[0]
     return 1
+
+
+def digest(batch: Batch) -> int:
+    """A number that tells batches apart by their tensors and strings."""
+    checksum = 0
+    for leaf in pytree.tree_leaves(batch):
+        if isinstance(leaf, UserDict):
+            leaf = digest(leaf.data)
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
+            values = (torch.func.debug_unwrap(leaf) if modes.is_transformed() else leaf).detach().flatten()
+            # An odd stride does not keep to one channel or column of the usual even-sized tensors.
+            checksum = zlib.crc32(raw_bytes(values[:: len(values) // _DIGESTED_ELEMENTS | 1]), checksum)
+        elif isinstance(leaf, str | int | float):
+            checksum = zlib.crc32(ascii(leaf).encode(), checksum)
+    return checksum
 
 
 def take_rows(tree: Any, start: int, stop: int) -> Any:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from pipeline.core import carry as carries
-from pipeline.core import losses, precision
-from pipeline.core.batches import leading_size
+from pipeline.core import losses, modes, precision, rng
+from pipeline.core.batches import digest, leading_size
 from pipeline.core.errors import InputError
 from pipeline.core.gradients import compute_grads
 from pipeline.core.state import TrainState
@@ -35,34 +35,46 @@ def train_in_place(state: TrainState, batch: Batch) -> Metrics:
     return overwrite(state, *compute_grads(state, batch))
 
 
-def eval_step(state: TrainState, batch: Batch, *, ema: bool = False, carry: Any = None) -> Any:
+def eval_step(
+    state: TrainState, batch: Batch, *, ema: bool = False, carry: Any = None, index: int | None = None
+) -> Any:
     """`task.eval_fn(model, batch)` in eval mode; without one, the batch's `loss`, terms and metrics.
 
     Args:
         ema: Uses the moving averages in place of the weights.
         carry: For a recurrent task without `eval_fn`, `outputs["carry"]` of the previous window.
+        index: The batch's number in its split. Random draws depend on the state's seed and on this
+            number alone. By default, a digest of the batch's content stands in for it.
     """
     if state.task.eval_fn is None:
-        values, counts = evaluate_loss(state, batch, ema=ema, carry=carry)
+        values, counts = evaluate_loss(state, batch, ema=ema, carry=carry, index=index)
         return {
             **losses.shares(values, counts, counts),
             **({"carry": values.carry} if state.task.recurrence else {}),
         }
     with torch.no_grad(), precision.autocast(state.settings.precision, state.device):
-        return apply_model(state, state.task.eval_fn, batch, ema=ema)
+        return apply_model(state, state.task.eval_fn, batch, ema=ema, seed=eval_seed(state, batch, index))
 
 
 def evaluate_loss(
-    state: TrainState, batch: Batch, *, ema: bool, carry: Any
+    state: TrainState, batch: Batch, *, ema: bool, carry: Any, index: int | None = None
 ) -> tuple[losses.Values, losses.Counts]:
-    """`loss_fn` in eval mode, and the counts of its sums."""
+    """`loss_fn` in eval mode, and the counts of its sums. The arguments are those of `eval_step`."""
     task, arguments = state.task, []
     if task.recurrence:
         fresh = carries.initial(task.recurrence, leading_size(batch), state.device)
         arguments = [fresh if carry is None else carries.restart(task.recurrence, carry, batch)]
     with torch.no_grad(), precision.autocast(state.settings.precision, state.device):
-        output = apply_model(state, task.loss_fn, batch, *arguments, ema=ema)
+        output = apply_model(
+            state, task.loss_fn, batch, *arguments, ema=ema, seed=eval_seed(state, batch, index)
+        )
     return losses.read_loss(output), losses.count(task, batch)
+
+
+def eval_seed(state: TrainState, batch: Batch, index: int | None) -> int | None:
+    if modes.is_tracing() or modes.is_transformed():
+        return None
+    return rng.derive_seed("eval", int(state.rng), digest(batch) if index is None else index)
 
 
 def apply_model(
@@ -72,6 +84,7 @@ def apply_model(
     params: Mapping[str, Tensor] | None = None,
     ema: bool = False,
     train: bool = False,
+    seed: int | None = None,
 ) -> Any:
     """`fn(model, *args)` with the state's weights in place. Changes to buffers are dropped.
 
@@ -79,6 +92,7 @@ def apply_model(
         params: Stand in for those of the same names; torch.func can differentiate or map over them.
         ema: Uses the moving averages in place of the weights.
         train: Runs in training mode.
+        seed: Alone decides the random draws. By default, the state's seed, step and rank do.
     """
     state.require_live()
     weights = {**state.frozen, **state.params, **state.buffers, **(_averages(state) if ema else {})}
@@ -87,7 +101,7 @@ def apply_model(
         if unknown := params.keys() - weights.keys():
             raise InputError(f"The model has no weight named {min(unknown)!r}.")
         weights.update(params)
-    with state.seeded("train" if train else "eval"):
+    with state.seeded("train" if train else "eval") if seed is None else rng.seeded(seed, state.device):
         return state.settings.binding.call(weights, fn, *args, train=train)[0]
 
 

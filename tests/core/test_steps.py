@@ -187,3 +187,23 @@ def test_the_steps_load_no_library_but_torch():
         "print({'jax', 'orbax', 'absl', 'ml_collections', 'timm', 'tensorboard'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_evaluation_draws_follow_the_seed_and_the_batch_but_not_the_step():
+    task = pipeline.Task(mlp(), lambda model, batch: torch.rand(()))
+    state = pipeline.init_state(task, optim.sgd(0.1))
+
+    def draws(state):
+        numbered = [pipeline.eval_step(state, make_batch(), index=index) for index in range(3)]
+        unnumbered = [pipeline.eval_step(state, make_batch(seed)) for seed in range(3)]
+        return [float(outputs["loss"]) for outputs in numbered + unnumbered]
+
+    assert len({*draws(state), *draws(state.replace(rng=torch.tensor(1)))}) == 12
+    assert draws(state.replace(step=torch.tensor(7))) == draws(state)
+
+
+def test_a_given_seed_alone_decides_the_draws_of_apply_model():
+    states = [pipeline.init_state(mlp_task(), optim.sgd(0.1), seed) for seed in (0, 1)]
+    draws = [[pipeline.apply_model(s, lambda _: torch.rand(()), seed=n) for n in (0, 1)] for s in states]
+    assert draws[0] == draws[1]
+    assert draws[0][0] != draws[0][1]
