@@ -58,8 +58,11 @@ def main(argv: list[str]) -> None:
     done, start, peaks = 0, time.perf_counter(), []
     for goal in (IMAGES.value // 10, IMAGES.value):
         while done < goal:
-            batch = task.collate_fn([random_example(source, rng) for _ in range(_BATCH)])
-            for name, value in task.score_fn(batch, task.eval_fn(task.model, batch)).items():
+            examples = [random_example(source, rng) for _ in range(_BATCH)]
+            batch = task.collate_fn(examples)
+            for name, value in task.score_fn(
+                batch, task.eval_fn(task.model, batch), examples=examples
+            ).items():
                 totals[name] = totals.get(name, 0) + value
             done += _BATCH
         recall = task.summarize_fn(totals).metrics["ng-R@100"]

@@ -26,7 +26,9 @@ def get_config() -> ConfigDict:
     config.device = "auto"
     config.precision = "fp32"
     config.compile = "auto"
+    config.cuda_graphs = True
     config.deterministic = False
+    config.tf32 = "auto"
     config.init_from = ""
     config.init_exclude = ()
     config.init_renames = ()  # Of "this model's name:its name in the source".
@@ -106,6 +108,7 @@ def get_config() -> ConfigDict:
     checkpoint.every_minutes = 10.0
     checkpoint.keep = 2  # 0 keeps all. The best is always kept.
     checkpoint.resume_from = ""
+    checkpoint.accept_changed_data = False
 
     config.log = log = ConfigDict()
     log.tensorboard = True

@@ -11,6 +11,7 @@ _EXPORTS = {
     "pipeline.core.state": ("TrainState", "init_state"),
     "pipeline.core.guards": ("Guards",),
     "pipeline.core.batches": ("MicroBatches",),
+    "pipeline.core.batch_plan": ("BatchPlan",),
     "pipeline.core.gradients": ("compute_grads",),
     "pipeline.core.update": ("apply_grads",),
     "pipeline.core.steps": ("apply_model", "eval_step", "train_step"),

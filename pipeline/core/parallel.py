@@ -30,6 +30,11 @@ class DataParallel:
         return cls(rank, size, sync_batchnorm, shard_optimizer)
 
     @property
+    def is_main(self) -> bool:
+        """Whether this is rank 0, the one process that writes."""
+        return self.rank == 0
+
+    @property
     def sharded(self) -> bool:
         return self.shard_optimizer and self.size > 1
 

@@ -3,9 +3,13 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from torch import Tensor, nn
+
+if TYPE_CHECKING:
+    from pipeline.core.batch_plan import BatchPlan
 
 Batch = Any
 """Any tree of tensors."""
@@ -75,6 +79,10 @@ class Request:
     """`--data`. Eval reads it in place of `data.root`; predict offers it as the split "predict"."""
     split: str = ""
     """In eval: "val", "test", or "all" for a split of that name that holds every labelled example."""
+    plan: "BatchPlan | None" = None
+    """How a batch is shared among micro-batches and processes. The loop always gives it."""
+    device: torch.device | None = None
+    """Where this process computes, for a network that the builder runs itself."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +116,8 @@ class Task:
     global generators of torch, NumPy and `random`: the loop seeds them for each visit."""
     collate_fn: Callable[[list[Any]], Batch] | None = None
     """Examples -> a batch, in a worker process. By default, torch's."""
+    eval_collate_fn: Callable[[list[Any]], Batch] | None = None
+    """Replaces `collate_fn` outside training, such as to leave mixup out."""
     bucket_fn: Callable[[list[Any]], Batch] | None = None
     """Replaces `collate_fn` for a compiled step's training batches, and pads them to a few shapes."""
     sizes: Sequence[int] | None = None
@@ -123,8 +133,9 @@ class Task:
     # Used by the loop to score and show.
     quick_eval_fn: Callable[[Any, Batch], Any] | None = None
     """Replaces `eval_fn` in the validations during training, but not for the final scores."""
-    score_fn: Callable[[Batch, Any], Mapping[str, Any]] | None = None
-    """(batch, outputs of `eval_step`) -> totals. Over batches, numbers and arrays add and lists join."""
+    score_fn: Callable[..., Mapping[str, Any]] | None = None
+    """(batch, outputs of `eval_step`) -> totals. Over batches, numbers and arrays add and lists join.
+    A keyword-only `examples` is given the list that the batch was collated from."""
     summarize_fn: Callable[[Mapping[str, Any]], Scores | Mapping[str, float]] | None = None
     """Totals (tensors as NumPy arrays) -> metrics. By default, each total's sum per example."""
     baselines: Mapping[str, Callable[[Any, Batch], Any]] = field(default_factory=dict)
@@ -149,6 +160,8 @@ class Task:
     """JSON of all that was derived from the training data and is not a weight, such as vocabularies."""
     data_id: str = ""
     """A digest of the annotations' content, not their path. By default, of a sample of the examples."""
+    data_files: Sequence[Path] = ()
+    """The files that the examples are read from, in a fixed order. A run knows them by content."""
     notes: Sequence[str] = ()
     """Lines for the user: what was read, and what was dropped, cut or guessed."""
     pretrained: Sequence[str] = ()

@@ -1,7 +1,6 @@
 """Padding batches to a few shapes, so that a compiled step needs few graphs."""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+
+from pipeline.core.batch_plan import BatchPlan
+from pipeline.core.parallel import DataParallel
 
 _GROWTH = 1.5
 _SIMULATED_BATCHES = 20_000
@@ -45,10 +47,10 @@ def pad_alike(batches: Sequence[Any]) -> list[Any]:
     ]
 
 
-def micro_batch_size(config: Any) -> int:
-    """The most examples that one process collates at a time in training."""
-    processes = int(os.environ.get("WORLD_SIZE", 1))
-    return max(1, math.ceil(config.data.batch_size / max(1, config.train.accum_steps * processes)))
+def batch_plan(config: Any, group: DataParallel | None = None) -> BatchPlan:
+    """The plan that a config gives on these processes; by default, on one."""
+    accum_steps, may_compile = config.train.accum_steps, config.compile != "off"
+    return BatchPlan(config.data.batch_size, accum_steps, group or DataParallel(), may_compile)
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,12 @@
 
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable
 
 from pipeline.core.errors import InputError
 from pipeline.core.task import Task
+from pipeline.keys import Table
 
 EXTRAS = {
     "grounding": ("defusedxml", "tokenizers", "transformers"),
@@ -34,3 +36,13 @@ def builder(name: str) -> Callable[..., Task]:
         raise InputError(
             f"The {name} task needs {package}, which comes with an extra: pip install 'purestep[{name}]'"
         ) from None
+
+
+def key_table(task: object) -> Table:
+    """A shipped task's own keys. A user's task may wrap shipped ones, so it gets those that are imported."""
+    if isinstance(task, str):
+        builder(task)
+    modules = [
+        sys.modules.get(f"{__name__}.{name}.settings") for name in names() if callable(task) or name == task
+    ]
+    return [row for module in modules if module for row in module.KEYS]

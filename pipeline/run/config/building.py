@@ -10,12 +10,12 @@ import torch
 from ml_collections import ConfigDict
 from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
-from pipeline import tasks
+from pipeline import keys, tasks
 from pipeline.core.errors import InputError
 from pipeline.core.task import Request, Task
 from pipeline.data import order
 from pipeline.data.splits import kind_of
-from pipeline.run.config import config_checks, config_files, identity
+from pipeline.run.config import config_files, identity, shared_keys
 
 
 def resolve(config: ConfigDict) -> ConfigDict:
@@ -23,7 +23,7 @@ def resolve(config: ConfigDict) -> ConfigDict:
     if not isinstance(config, ConfigDict):
         raise InputError(f"The config must be an ml_collections.ConfigDict, not a {type(config).__name__}.")
     config = config_files.with_defaults(copy.deepcopy(config))
-    config_checks.check_config(config)
+    shared_keys.check_config(config)
     for key, value in config_files.flatten(config).items():
         if isinstance(value, str) and value and _is_path(key, value):
             section, name = config_files.locate_key(config, key)
@@ -39,7 +39,7 @@ def _is_path(key: str, value: str) -> bool:
         with contextlib.suppress(OSError, RuntimeError):  # It may be any text, such as a long prompt.
             path = Path(value).expanduser()
             return (path / "config.json").is_file() or (bool(path.suffix) and path.is_file())
-    return key in identity.PATH_KEYS and Path(value).expanduser().exists()
+    return keys.is_path(key, shared_keys.SHARED) and Path(value).expanduser().exists()
 
 
 def build_task(config: ConfigDict, request: Request) -> Task:

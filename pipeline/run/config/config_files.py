@@ -56,6 +56,10 @@ def load_config(spec: str) -> ConfigDict:
     return with_defaults(config)
 
 
+def shared_defaults() -> ConfigDict:
+    return importlib.import_module("pipeline.configs.base").get_config()
+
+
 def with_defaults(config: ConfigDict) -> ConfigDict:
     """Adds the shared keys that `config` lacks, and locks it."""
 
@@ -67,7 +71,7 @@ def with_defaults(config: ConfigDict) -> ConfigDict:
                 fill(section[key], defaults[key])
 
     with config.unlocked():
-        fill(config, importlib.import_module("pipeline.configs.base").get_config())
+        fill(config, shared_defaults())
     return config.lock()
 
 

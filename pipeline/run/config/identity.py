@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,27 +12,14 @@ from ml_collections import ConfigDict
 from torch.utils import _pytree as pytree
 from torch.utils.data import IterableDataset
 
-from pipeline.core import patterns
+from pipeline import keys
 from pipeline.core.errors import InputError
 from pipeline.core.raw import raw_bytes
 from pipeline.data import order
+from pipeline.keys import Effect
+from pipeline.run.config import shared_keys
 from pipeline.run.config.config_files import flatten
 
-PATH_KEYS = ("data.root", "data.detections", "data.cache_dir", "checkpoint.resume_from")
-_NO_EFFECT = (
-    *("device", "compile", "deterministic", "log", "train.log_every", "checkpoint", "predict", "tune"),
-    *("data.num_workers", "data.cache_dir", "data.cache_gb", "data.eval_batch_size"),
-    *("guard.detect_anomaly", "guard.max_bad_steps", "parallel.shard_optimizer", "parallel.timeout_seconds"),
-    *(
-        "data.root",
-        "data.format",
-        "data.train",
-        "data.val",
-        "data.test",
-        "data.detections",
-    ),  # Known by content.
-)
-_FREE_ON_RESUME = ("train.steps", "train.epochs", "optim.horizon", "init_*")
 _SAMPLED_EXAMPLES = 16
 
 
@@ -57,20 +44,12 @@ def is_placeholder(value: Any) -> bool:
 
 
 def run_hash(config: ConfigDict, data_id: str) -> str:
-    return hashlib.sha256(
-        json.dumps([_effective(to_json(config)), data_id], sort_keys=True).encode()
-    ).hexdigest()[:8]
+    return hashlib.sha256(json.dumps([settings(config), data_id], sort_keys=True).encode()).hexdigest()[:8]
 
 
 def require_resumable(stored: Mapping[str, Any], config: ConfigDict, data_id: str, place: object) -> None:
     """Refuses to continue the run whose config.json is `stored` with anything that changes its results."""
-    old, new = _effective(stored["config"]), _effective(to_json(config))
-    # A key that a later release added is absent from the stored config, and is no change.
-    changes = [
-        f"{key} ({old[key]!r} -> {new.get(key)!r})"
-        for key in old
-        if old[key] != new.get(key) and not patterns.matches(key, _FREE_ON_RESUME)
-    ]
+    changes = differences(stored["config"], config)
     if stored["data_id"] != data_id:
         changes.append("the content of the data (data.root, data.train, data.val, data.test)")
     if changes:
@@ -112,8 +91,28 @@ def _content_of(leaf: Any) -> bytes:
 
 
 def affects_results(key: str) -> bool:
-    return not patterns.matches(key, _NO_EFFECT)
+    return keys.effect_of(key, shared_keys.SHARED) is not Effect.NONE
 
 
-def _effective(config: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in flatten(config).items() if affects_results(key)}
+def settings(config: ConfigDict) -> dict[str, Any]:
+    """What names a run. A key added since the first release counts only if it changes the behaviour."""
+    table = shared_keys.table_for(config)
+    earlier = to_json(keys.earlier_values(table))
+    return {
+        key: value
+        for key, value in flatten(to_json(config)).items()
+        if keys.effect_of(key, table) is not Effect.NONE and (key not in earlier or value != earlier[key])
+    }
+
+
+def differences(
+    stored: Mapping[str, Any], config: ConfigDict, effects: Collection[Effect] = (Effect.RESULTS,)
+) -> list[str]:
+    """Each key with one of `effects` that has another value in a stored config, as "key (old -> new)"."""
+    table, new = shared_keys.table_for(config), flatten(to_json(config))
+    earlier = {key: value for key, value in to_json(keys.earlier_values(table)).items() if key in new}
+    return [
+        f"{key} ({old!r} -> {new.get(key)!r})"
+        for key, old in {**earlier, **flatten(stored)}.items()
+        if old != new.get(key) and keys.effect_of(key, table) in effects
+    ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -58,9 +59,11 @@ def score_split(
         contenders[baseline] = _scorer(_with_eval_fn(state, eval_fn), ema, False)
 
     totals: Totals = {}
-    with contextlib.closing(loading.evaluation_batches(state, task.splits[name], config, team)) as batches:
+    with contextlib.closing(
+        loading.evaluation_batches(state, task.splits[name], config, team, _takes_examples(task))
+    ) as batches:
         for item in batches:
-            own = {who: score(item[1]) for who, score in contenders.items()} if item else {}
+            own = {who: score(*item) for who, score in contenders.items()} if item else {}
             # Adding in batch order makes the sums the same, to the bit, on any number of processes.
             outcomes = team.gather((own, signals.stop_requested()))
             if any(stop for _, stop in outcomes):
@@ -78,17 +81,20 @@ def _with_eval_fn(state: TrainState, eval_fn: Callable[[Any, Batch], Any]) -> Tr
     return state.replace(task=dataclasses.replace(state.task, eval_fn=eval_fn))
 
 
-def _scorer(state: TrainState, ema: bool, with_loss: bool) -> Callable[[Batch], Totals]:
+def _scorer(state: TrainState, ema: bool, with_loss: bool) -> Callable[[list[Any], Batch], Totals]:
     task = state.task
 
-    def score(batch: Batch) -> Totals:
+    def score(examples: list[Any], batch: Batch) -> Totals:
         totals: Totals = {"examples": float(losses.count(task, batch)[losses.EXAMPLES])}
         outputs = None
         if with_loss:
             totals["losses"], outputs = _loss_totals(state, batch, ema)
         if task.score_fn:
             outputs = eval_step(state, batch, ema=ema) if task.eval_fn else outputs
-            totals["task"] = _on_host(task.score_fn(batch, outputs), reduce=task.summarize_fn is None)
+            totals["task"] = _on_host(
+                task.score_fn(batch, outputs, **({"examples": examples} if _takes_examples(task) else {})),
+                reduce=task.summarize_fn is None,
+            )
         return totals
 
     return score
@@ -147,3 +153,8 @@ def _summarize(task: Task, totals: Totals) -> Scores:
     scores = summary if isinstance(summary, Scores) else Scores(summary)
     numbers = {name: float(value) for name, value in {**metrics, **scores.metrics}.items()}
     return dataclasses.replace(scores, metrics=numbers)
+
+
+def _takes_examples(task: Task) -> bool:
+    wanted = inspect.signature(task.score_fn).parameters.get("examples") if task.score_fn else None
+    return wanted is not None and wanted.kind is wanted.KEYWORD_ONLY and wanted.default is wanted.empty

@@ -15,9 +15,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 import pipeline
-from pipeline import atomic
+from pipeline import atomic, keys
 from pipeline.core.errors import InputError
-from pipeline.run.config import config_files, identity
+from pipeline.run.config import config_files, identity, shared_keys
 
 FORMAT_VERSION = 1
 _held: set[Path] = set()
@@ -129,6 +129,9 @@ def stored_config(workdir: Path, template: ConfigDict | None) -> ConfigDict:
 
     with template.unlocked(), template.ignore_type():
         overlay(template, stored)
+        present = config_files.flatten(template).keys() - config_files.flatten(stored).keys()
+        earlier = keys.earlier_values(shared_keys.table_for(template))
+        template.update_from_flattened_dict({key: earlier[key] for key in earlier.keys() & present})
     return template.lock()
 
 

@@ -1,6 +1,5 @@
 """Refuses wrong `tune.*` keys, and values of the space that no trial could use, before any trial."""
 
-import importlib
 import itertools
 import math
 import os
@@ -116,7 +115,7 @@ class _Judge:
 
     def __init__(self, config: ConfigDict, space: Space, task: Task) -> None:
         self._config, self._space, self._task = config, space, task
-        self._shared = config_files.flatten(importlib.import_module("pipeline.configs.base").get_config())
+        self._shared = config_files.flatten(config_files.shared_defaults())
         self._objections = {repr([]): ""}
 
     def objection(self, point: Point) -> str:

@@ -16,7 +16,7 @@ from ml_collections import ConfigDict
 
 from pipeline.core.errors import InputError, RunError
 from pipeline.core.task import Request
-from pipeline.run.config import building, config_files, identity
+from pipeline.run.config import building, identity
 from pipeline.run.logs import console
 from pipeline.run.processes import signals
 from pipeline.run.store import rundir
@@ -85,9 +85,8 @@ def _prepare(
     checks.check_task(first, task)
     for note in task.notes:
         log.info("%s", note)
-    values = config_files.flatten(identity.to_json(first))
     settings = {
-        **{key: value for key, value in values.items() if identity.affects_results(key)},
+        **identity.settings(first),
         **{f"tune.{key}": config.tune[key] for key in _FIXED_ON_RESUME},
         "tune.space": identity.to_json([dataclasses.astuple(each) for each in space.dimensions]),
         "the content of the data": building.data_id(task),

@@ -3,40 +3,50 @@
 from typing import Any
 
 from pipeline.core.errors import InputError
-from pipeline.data.settings import Range, at_least, below_one, between, check_keys, check_multiple
+from pipeline.keys import (
+    BELOW_ONE,
+    Check,
+    Effect,
+    Keys,
+    Table,
+    at_least,
+    between,
+    check_keys,
+    check_multiple,
+    one_of,
+)
 from pipeline.tasks.grounding.anchors import MAX_LEVELS
 from pipeline.tasks.grounding.blocks import GROUPS
 from pipeline.tasks.grounding.formats import LAYOUTS
 
-_CHOICES = {"data.format": ("auto", *LAYOUTS), "model.backbone_weights": ("pretrained", "random")}
-_RANGES: list[Range] = [
-    at_least(
-        1,
-        "data.buckets model.blocks model.text_dim model.text_heads model.fusion_dim model.heads "
-        "model.anchor_scale model.head_gain model.candidates model.max_detections",
+KEYS: Table = (
+    Keys("data.format", one_of(("auto", *LAYOUTS))),
+    Keys("model.backbone_weights", one_of(("pretrained", "random"))),
+    Keys(
+        """data.buckets model.blocks model.text_dim model.text_heads model.fusion_dim model.heads
+        model.anchor_scale model.head_gain model.candidates model.max_detections""",
+        at_least(1),
     ),
-    at_least(
-        0,
+    Keys(
         "data.demo_size data.max_negatives data.preview_rows model.frozen_stride model.mlm_weight",
+        at_least(0),
     ),
-    between(32, 4096, "model.image_size model.max_image_size"),
-    between(4, 8192, "data.max_tokens"),
-    between(2, MAX_LEVELS, "model.levels"),
-    between(0.1, 4, "data.min_zoom data.max_zoom"),
-    (
-        f"a multiple of {GROUPS}, from 32",
-        lambda value: value >= 32 and not value % GROUPS,
+    Keys("model.image_size model.max_image_size", between(32, 4096)),
+    Keys("data.max_tokens", between(4, 8192)),
+    Keys("model.levels", between(2, MAX_LEVELS)),
+    Keys("data.min_zoom data.max_zoom", between(0.1, 4)),
+    Keys(
         "model.hidden_dim",
+        Check(f"a multiple of {GROUPS}, from 32", lambda value: value >= 32 and not value % GROUPS),
     ),
-    between(0, 1, "model.nms_iou predict.picture_score"),
-    below_one(
-        "model.dropout model.score_threshold data.class_dropout",
-    ),
-]
+    Keys("model.nms_iou predict.picture_score", between(0, 1)),
+    Keys("model.dropout model.score_threshold data.class_dropout", BELOW_ONE),
+    Keys("data.images data.class_prompts", effect=Effect.PLACE),
+)
 
 
 def check_config(config: Any) -> None:
-    check_keys(config, _CHOICES, _RANGES)
+    check_keys(config, KEYS)
     check_multiple(config, "model.fusion_dim", "model.heads")
     check_multiple(config, "model.text_dim", "model.text_heads")
     for section, low, high in (("data", "min_zoom", "max_zoom"), ("model", "image_size", "max_image_size")):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.task import Request, Task
-from pipeline.data.padding import round_up
+from pipeline.data.padding import batch_plan, round_up
 from pipeline.tasks.grounding import batches, drawing, inference, loss, metrics, report
 from pipeline.tasks.grounding.examples import EvaluationSet, TrainingSet
 from pipeline.tasks.grounding.loading import Data, digest, load_data
@@ -22,6 +22,7 @@ from pipeline.tasks.grounding.wording import SEPARATOR, Wording, wordings
 def build_task(config: Any, request: Request | None = None) -> Task:
     request, settings = request or Request(), config.model
     check_config(config)
+    plan = request.plan or batch_plan(config)
     data = load_data(config, request)
     classes = wordings(data.categories, data.overrides)
     assets = request.assets or _assets(config, data, classes)
@@ -47,9 +48,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         splits = {"train": train, **splits}
         sizes = train.places if len(train.canvases) > 1 else None
         phrases = max(len(np.unique(sample.labels)) for sample in samples)
-        bucket_fn = (
-            partial(collate, text_shape=(phrases, round_up(longest, 4))) if config.compile != "off" else None
-        )
+        bucket_fn = partial(collate, text_shape=(phrases, round_up(longest, 4))) if plan.may_compile else None
         notes.append(
             f"Training canvases: {', '.join(f'{width} x {height}' for width, height in train.canvases)}"
         )
@@ -83,6 +82,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         ),
         assets=assets,
         data_id=digest(data),
+        data_files=[one.image for samples in data.splits.values() for one in samples if one.image],
         notes=[*data.notes, *notes],
         pretrained=["backbone.net"] * pretrained_backbone
         + ["text_encoder"] * (settings.text_encoder != SCRATCH),

@@ -13,7 +13,6 @@
     strip_chars   [strips, width]     the character in each slot
     strip_owners  [strips, width]     its box + 1; 0 in an empty slot
     slots         [chars]             the character's place among the flattened strips
-    documents     Documents           evaluation only
 
 A box's characters attend only to each other. Padding each box to the longest would make most of that work
 padding, so boxes are packed side by side into strips as wide as the longest.
@@ -35,13 +34,6 @@ Batch = dict[str, Any]
 
 _MIN_WIDTH = 16
 _CHAR_MULTIPLE = 16  # The fused LSTM keeps a plan for each length that it has seen.
-
-
-@dataclass(frozen=True)
-class Documents:
-    """A batch's documents, as one leaf that functions over trees of tensors pass by."""
-
-    items: Sequence[Document]
 
 
 @dataclass(frozen=True)
@@ -102,8 +94,7 @@ def collate(examples: list[Example], layout: Layout | None = None) -> Batch:
             "slots": own,
         }
         rows.append({key: pad_to(torch.from_numpy(a), room.get(key, (chars,))) for key, a in arrays.items()})
-    batch: Batch = {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
-    return batch if examples[0].training else batch | {"documents": Documents(documents)}
+    return {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
 
 
 def align(batches: Sequence[Batch]) -> list[Batch]:

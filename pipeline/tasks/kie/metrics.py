@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.core.task import Scores, Table
 from pipeline.tasks.kie.batches import Batch
+from pipeline.tasks.kie.examples import Example
 from pipeline.tasks.kie.inference import Outputs, Reader
 
 OVERALL = "overall"
@@ -24,8 +25,10 @@ def count_matches(
     return np.array([[sum(item[0] == entity for item in group) for group in groups] for entity in entities])
 
 
-def score_fn(batch: Batch, outputs: Outputs, *, reader: Reader) -> dict[str, np.ndarray]:
-    documents, entities = batch["documents"].items, reader.entities
+def score_fn(
+    batch: Batch, outputs: Outputs, *, examples: Sequence[Example], reader: Reader
+) -> dict[str, np.ndarray]:
+    documents, entities = [example.document for example in examples], reader.entities
     totals = {name: np.zeros((len(entities), 3), np.int64) for name in ("spans", "strings")}
     for document, reading in zip(documents, reader.read(documents, outputs), strict=True):
         totals["spans"] += count_matches(document.spans, (found.span for found in reading.spans), entities)

@@ -2,40 +2,49 @@
 
 from typing import Any
 
-from pipeline.data.settings import Range, at_least, below_one, between, check_keys, check_multiple
+from pipeline.keys import (
+    BELOW_ONE,
+    Effect,
+    Keys,
+    Table,
+    at_least,
+    between,
+    check_keys,
+    check_multiple,
+    one_of,
+)
 from pipeline.tasks.kie.alignment import ALIGNMENTS
 from pipeline.tasks.kie.appearance import POOLINGS
 from pipeline.tasks.kie.documents import ORDERS
 from pipeline.tasks.kie.formats import FORMATS
 from pipeline.tasks.kie.tagging import TAGGINGS
 
-_CHOICES = {
-    "data.format": ("auto", *FORMATS),
-    "data.tagging": ("auto", *TAGGINGS),
-    "data.alignment": ALIGNMENTS,
-    "data.order": ORDERS,
-    "data.box_types": ("auto", "yes", "no"),
-    "model.backbone_weights": ("random", "pretrained"),
-    "model.roi_pooling": POOLINGS,
-}
-_RANGES: list[Range] = [
-    at_least(
-        1,
-        "data.max_boxes data.max_box_chars data.buckets data.batch_size model.hidden_dim model.ffn_dim "
-        "model.heads model.roi_channels model.pooler_resolution model.learning_dim model.graph_dim "
-        "model.graph_layers model.lstm_dim model.lstm_layers",
+KEYS: Table = (
+    Keys("data.format", one_of(("auto", *FORMATS))),
+    Keys("data.tagging", one_of(("auto", *TAGGINGS))),
+    Keys("data.alignment", one_of(ALIGNMENTS)),
+    Keys("data.order", one_of(ORDERS)),
+    Keys("data.box_types", one_of(("auto", "yes", "no"))),
+    Keys("model.backbone_weights", one_of(("random", "pretrained"))),
+    Keys("model.roi_pooling", one_of(POOLINGS)),
+    Keys(
+        """data.max_boxes data.max_box_chars data.buckets model.hidden_dim model.ffn_dim model.heads
+        model.roi_channels model.pooler_resolution model.learning_dim model.graph_dim model.graph_layers
+        model.lstm_dim model.lstm_layers""",
+        at_least(1),
     ),
-    at_least(
-        0,
+    Keys(
         "data.demo_size model.max_words model.encoder_layers model.eta model.gamma model.graph_loss_weight",
+        at_least(0),
     ),
-    between(64, 4096, "model.image_width model.image_height"),
-    below_one(
-        "data.char_dropout data.word_dropout data.box_jitter model.dropout predict.min_confidence",
+    Keys("model.image_width model.image_height", between(64, 4096)),
+    Keys(
+        "data.char_dropout data.word_dropout data.box_jitter model.dropout predict.min_confidence", BELOW_ONE
     ),
-]
+    Keys("data.images", effect=Effect.PLACE),
+)
 
 
 def check_config(config: Any) -> None:
-    check_keys(config, _CHOICES, _RANGES)
+    check_keys(config, KEYS)
     check_multiple(config, "model.hidden_dim", "model.heads")

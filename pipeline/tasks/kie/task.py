@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.core.errors import InputError
 from pipeline.core.task import Request, Task
-from pipeline.data.padding import micro_batch_size
+from pipeline.data.padding import batch_plan
 from pipeline.tasks.kie import batches, drawing, inference, loss, metrics, text_output
 from pipeline.tasks.kie.examples import DocumentDataset
 from pipeline.tasks.kie.loading import digest, load_data
@@ -18,6 +18,7 @@ from pipeline.tasks.kie.tags import tag_names
 def build_task(config: Any, request: Request | None = None) -> Task:
     request = request or Request()
     check_config(config)
+    plan = request.plan or batch_plan(config)
     data = load_data(config, request)
     entities, vocabulary, tags = data.entities, data.vocabulary, tag_names(data.entities)
     trains = request.mode in ("train", "check")
@@ -25,8 +26,8 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     load_weights = request.assets is None and request.mode != "check"
     model = PickModel(config.model, vocabulary, len(tags), load_weights=load_weights)
     layout = None
-    if trains and config.compile != "off":
-        layout = batches.plan_layout(data.splits["train"], micro_batch_size(config), config.data.buckets)
+    if trains and plan.may_compile:
+        layout = batches.plan_layout(data.splits["train"], plan.largest_share, config.data.buckets)
     reader = inference.Reader(entities, data.tagging != DOCUMENT, config.predict.min_confidence)
     has_keys = all(document.keys is not None for documents in data.splits.values() for document in documents)
     if request.mode == "train" and "string_" in config.monitor.metric and not has_keys:
@@ -34,6 +35,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
             f"config.monitor.metric={config.monitor.metric} needs a key file for each document. "
             "Without them, set --config.monitor.metric=overall-mEF."
         )
+    images = [one.image for documents in data.splits.values() for one in documents if one.image]
     return Task(
         model=model,
         loss_fn=partial(loss.loss_fn, graph_weight=config.model.graph_loss_weight),
@@ -63,6 +65,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
             "tagging": data.tagging,
         },
         data_id=digest(data),
+        data_files=images if config.model.backbone != "none" else (),
         notes=data.notes,
         label_axes=model.label_axes(),
     )

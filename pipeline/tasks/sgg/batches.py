@@ -12,7 +12,7 @@ The objects of all images lie end to end, and so do the pairs, so only the total
     ends        [pairs, 2]          rows of the subject and of the object
     predicates  [pairs]             training only; 0 for an unrelated pair
     related     bool [pairs]        training only; in either direction
-    examples    Examples            evaluation only, and in training until the images are encoded
+    pictures    [ImageInput]        with images, until they are encoded
 """
 
 from collections.abc import Sequence
@@ -30,13 +30,6 @@ from pipeline.tasks.sgg.features import FeatureStore
 from pipeline.tasks.sgg.scenes import Scene
 
 Batch = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Examples:
-    """A batch's examples, as one leaf that functions over trees of tensors pass by."""
-
-    items: Sequence[Example]
 
 
 @dataclass(frozen=True)
@@ -87,8 +80,8 @@ def collate(examples: list[Example], layout: Layout | None = None) -> Batch:
     if training:
         batch["predicates"] = joined([example.predicates for example in examples], pairs.real)
         batch["related"] = joined([example.related for example in examples], pairs.real)
-    if not training or examples[0].image is not None:
-        batch["examples"] = Examples(examples)
+    if examples[0].image is not None:
+        batch["pictures"] = [example.image for example in examples]
     return batch
 
 
@@ -98,11 +91,11 @@ def encode(features: FeatureStore, model: Any, batch: Batch) -> Batch:
     Training gets `box_rois` [objects, channels, r, r] and `union_rois` [pairs, channels, r, r]. Evaluation,
     with thousands of pairs an image, gets each image's feature `maps`, which the model pools in pieces.
     """
-    maps = [features.maps(model.backbone, example.image) for example in batch["examples"].items]
+    maps = [features.maps(model.backbone, picture) for picture in batch["pictures"]]
+    encoded = {key: value for key, value in batch.items() if key != "pictures"}
     if "predicates" not in batch:
-        return batch | {"maps": maps}
+        return encoded | {"maps": maps}
     pooler = model.appearance.pooler
-    encoded = {key: value for key, value in batch.items() if key != "examples"}
     encoded["box_rois"] = pad_to(torch.cat(list(pooler.box_rois(maps, batch))), batch["labels"].shape)
     union_rois = [rois for rois, _ in pooler.union_rois(maps, batch)]
     encoded["union_rois"] = pad_to(torch.cat(union_rois), batch["predicates"].shape)

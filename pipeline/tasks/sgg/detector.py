@@ -1,7 +1,6 @@
 """A frozen Hugging Face object detector, run once on each image."""
 
 import logging
-import os
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -12,6 +11,8 @@ import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError
+from pipeline.core.parallel import DataParallel
+from pipeline.core.task import Request
 from pipeline.data.cache import FeatureCache, cache_folder, file_key, stage_key
 from pipeline.data.images import read_image
 from pipeline.nn.pretrained import load_hugging_face
@@ -23,10 +24,11 @@ _REPORT_SECONDS = 30
 
 
 class Detector:
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, request: Request) -> None:
         name, size = config.model.detector, config.model.detector_size
         self._processor, model = _load(name)
-        self._device = _device(config.device)
+        self._device = request.device or torch.device("cpu")
+        self._group = request.plan.group if request.plan else DataParallel()
         self._model = model.eval().to(self._device)
         self._resize = {"size": {"max_height": size, "max_width": size}} if size else {}
         stage = stage_key(self._model, detector=name, size=size, processor=self._processor.to_json_string())
@@ -34,7 +36,7 @@ class Detector:
 
     def detect_all(self, images: Sequence[Path]) -> list[list[Found]]:
         # The processes of one run start at different images and find each other's results in the cache.
-        start = len(images) * int(os.environ.get("RANK", 0)) // int(os.environ.get("WORLD_SIZE", 1))
+        start = len(images) * self._group.rank // self._group.size
         found = {}
         reported = time.monotonic()
         for image in [*images[start:], *images[:start]]:
@@ -70,9 +72,3 @@ def _load(name: str) -> tuple[Any, Any]:
         load_hugging_face(AutoImageProcessor, name, "model.detector"),
         load_hugging_face(AutoModelForObjectDetection, name, "model.detector"),
     )
-
-
-def _device(configured: str) -> torch.device:
-    if configured in ("auto", "cuda") and torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("cpu" if configured in ("auto", "cuda") else configured)

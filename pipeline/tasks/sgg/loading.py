@@ -169,7 +169,7 @@ def _with_detections(
             raise InputError(
                 f"config.model.detector needs images, but {root} has none. Use config.data.detections."
             )
-        found = Detector(config).detect_all(images)
+        found = Detector(config, request).detect_all(images)
     else:
         raise InputError(
             "The boxes have to come from a detector: name a COCO results file in --config.data.detections, "

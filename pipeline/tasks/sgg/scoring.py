@@ -8,6 +8,7 @@ from torch import Tensor
 from pipeline.core.task import Scores
 from pipeline.tasks.sgg.batches import Batch
 from pipeline.tasks.sgg.box_ap import box_ap
+from pipeline.tasks.sgg.examples import Example
 from pipeline.tasks.sgg.inference import predictions
 from pipeline.tasks.sgg.metrics import RecallEvaluator
 from pipeline.tasks.sgg.scenes import Scene
@@ -20,8 +21,9 @@ class Scorer:
         self._recall, self._protocol, self._splits = recall, protocol, splits
         self._box_ap: dict[str, dict[str, float]] = {}
 
-    def score(self, batch: Batch, outputs: Mapping[str, Tensor]) -> dict[str, Any]:
-        examples = batch["examples"].items
+    def score(
+        self, batch: Batch, outputs: Mapping[str, Tensor], *, examples: list[Example]
+    ) -> dict[str, Any]:
         recall = self._recall.empty()
         objects = right_labels = 0
         for example, prediction in zip(examples, predictions(examples, outputs), strict=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.task import Request, Task
 from pipeline.data.cache import cache_folder
 from pipeline.data.files import existing_path
-from pipeline.data.padding import micro_batch_size, pad_alike
+from pipeline.data.padding import batch_plan, pad_alike
 from pipeline.tasks.sgg import batches, drawing, inference, loss, statistics
 from pipeline.tasks.sgg.backbone import Backbone
 from pipeline.tasks.sgg.examples import Sampling, SceneDataset, mirror_table
@@ -26,6 +27,7 @@ from pipeline.tasks.sgg.word_vectors import start_from_word_vectors
 def build_task(config: Any, request: Request | None = None) -> Task:
     request = request or Request()
     check_config(config)
+    plan = request.plan or batch_plan(config)
     _check_protocol(config, request.assets)
     data = load_data(config, request)
     assets = request.assets or _assets(config, data)
@@ -45,10 +47,8 @@ def build_task(config: Any, request: Request | None = None) -> Task:
             cache_folder(config.data.cache_dir), config.data.cache_gb, config.model.image_size
         )
     layout = None
-    if "train" in data.splits and config.compile != "off":
-        layout = batches.plan_layout(
-            data.splits["train"], sampling, micro_batch_size(config), config.data.buckets
-        )
+    if "train" in data.splits and plan.may_compile:
+        layout = batches.plan_layout(data.splits["train"], sampling, plan.largest_share, config.data.buckets)
     recall = RecallEvaluator(
         data.vocabulary.predicates,
         _zero_shot_table(config, data, assets),
@@ -79,6 +79,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         draw_fn=partial(drawing.draw_fn, vocabulary=data.vocabulary),
         assets=assets,
         data_id=digest(data),
+        data_files=_data_files(config, data),
         notes=[*data.notes, *model_notes],
         pretrained=["backbone.net"] if features and config.model.backbone_weights == "pretrained" else [],
         label_axes=model.label_axes(),
@@ -93,6 +94,13 @@ def _check_protocol(config: Any, assets: Mapping[str, Any] | None) -> None:
             f"config.model.protocol={config.model.protocol} needs another model than this run's, which "
             f"was trained for {assets['protocol']}. Only predcls and sgdet can stand in for each other."
         )
+
+
+def _data_files(config: Any, data: Data) -> list[Path]:
+    files = [scene.image for scenes in data.splits.values() for scene in scenes if scene.image]
+    if config.data.zero_shot:
+        files.append(existing_path(config.data.zero_shot, "config.data.zero_shot"))
+    return files
 
 
 def _assets(config: Any, data: Data) -> dict[str, Any]:

@@ -8,11 +8,10 @@ answer         [rows, answers]  the targets, with the end token
 answer_mask    [rows, answers]
 frame_mask     [rows, frames]   True for each clip's own encoder frames
 waves          a list of [samples], which `FeatureStore.encode` replaces by `frames` and `inputs`
-about          outside training, each row's (utterance, prompt)
+asked          outside training, each row's (task, question), for the baseline
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,19 +20,11 @@ from torch import Tensor
 
 from pipeline.data.order import Order
 from pipeline.data.padding import Buckets, choose_buckets
-from pipeline.tasks.speech.annotations import Utterance
 from pipeline.tasks.speech.examples import Example
 from pipeline.tasks.speech.framing import MAX_FRAMES
-from pipeline.tasks.speech.prompts import Prompt
 
 Batch = dict[str, Any]
 _SIMULATED_BATCHES = 256
-
-
-@dataclass(frozen=True)
-class About:
-    utterance: Utterance
-    prompt: Prompt
 
 
 def collate(examples: Sequence[Example], buckets: Buckets | None = None) -> Batch:
@@ -56,9 +47,9 @@ def collate(examples: Sequence[Example], buckets: Buckets | None = None) -> Batc
         "frame_mask": _mask([one.frames for one in examples], min(frames, MAX_FRAMES)),
         "waves": [one.wave for one in examples],
     }
-    if examples[0].training:  # A compiled step would be traced anew for each batch's text.
+    if examples[0].training:
         return batch
-    return {**batch, "about": [About(one.utterance, one.prompt) for one in examples]}
+    return {**batch, "asked": [(one.utterance.task, one.utterance.question) for one in examples]}
 
 
 def lengths_of(sizes: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from pipeline.data.padding import pad_to
 from pipeline.tasks.speech.annotations import Utterance
-from pipeline.tasks.speech.batches import About, Batch
+from pipeline.tasks.speech.batches import Batch
 from pipeline.tasks.speech.examples import Example, Speller
 from pipeline.tasks.speech.framing import RATE
 from pipeline.tasks.speech.loss import teacher_forced
@@ -41,7 +41,7 @@ def eval_fn(model: Salmonn, batch: Batch, *, labelled: bool, generation: Generat
     return {**outputs, "generated": model.generate(batch, generation)} if generation else outputs
 
 
-def describe(rows: Sequence[About | Example], outputs: Outputs, speller: Speller) -> list[dict[str, Any]]:
+def describe(rows: Sequence[Example], outputs: Outputs, speller: Speller) -> list[dict[str, Any]]:
     """What was asked of each row and, if it was decoded, what it answered."""
     records = []
     for index, row in enumerate(rows):
@@ -80,8 +80,7 @@ def usual_answer_baseline(
     model: Salmonn, batch: Batch, *, answers: Mapping[tuple[str, str], str], speller: Speller
 ) -> Outputs:
     """Answers without listening. It has no probabilities, and so no loss."""
-    asked = [row.utterance for row in batch["about"]]
-    texts = [answers.get((one.task, one.question), answers.get((one.task, ""), "")) for one in asked]
+    texts = [answers.get((task, question), answers.get((task, ""), "")) for task, question in batch["asked"]]
     rows = [torch.tensor(speller.answer(text)[0]) for text in texts]
     answer, mask = batch["answer"].cpu(), batch["answer_mask"].cpu()
     length = max(answer.shape[1], *map(len, rows))

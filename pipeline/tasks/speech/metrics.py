@@ -3,14 +3,14 @@
 import math
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jiwer
 
 from pipeline.core.task import Scores, Table
 from pipeline.tasks.speech.batches import Batch
-from pipeline.tasks.speech.examples import Speller
+from pipeline.tasks.speech.examples import Example, Speller
 from pipeline.tasks.speech.inference import Outputs, describe
 
 _FLAGS = ("empty", "unfinished")
@@ -36,12 +36,14 @@ def word_errors(reference: str, output: str) -> tuple[int, int]:
     return found.substitutions + found.deletions + found.insertions, len(reference.split())
 
 
-def score_fn(batch: Batch, outputs: Outputs, *, speller: Speller) -> dict[str, Any]:
-    records = describe(batch["about"], outputs, speller)
+def score_fn(
+    batch: Batch, outputs: Outputs, *, examples: Sequence[Example], speller: Speller
+) -> dict[str, Any]:
+    records = describe(examples, outputs, speller)
     columns = outputs["loss"].tolist(), outputs["hits"].tolist(), batch["answer_mask"].sum(1).tolist()
     totals: dict[str, Counter[str]] = defaultdict(Counter)
-    for record, about, loss, hits, tokens in zip(records, batch["about"], *columns, strict=True):
-        reference = about.utterance.text
+    for record, example, loss, hits, tokens in zip(records, examples, *columns, strict=True):
+        reference = example.utterance.text or ""
         record.update(reference=reference, loss=loss / tokens, token_accuracy=hits / tokens, tokens=tokens)
         counts = {"examples": 1, "loss": loss, "hits": hits, "tokens": tokens}
         if "output" in record:

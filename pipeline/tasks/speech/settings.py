@@ -4,38 +4,47 @@ import math
 from typing import Any
 
 from pipeline.core.errors import InputError
-from pipeline.data.settings import Range, at_least, below_one, check_keys, check_multiple
+from pipeline.keys import (
+    BELOW_ONE,
+    POSITIVE,
+    SHARE,
+    Check,
+    Effect,
+    Keys,
+    Table,
+    at_least,
+    check_keys,
+    check_multiple,
+    one_of,
+)
 from pipeline.tasks.speech.metrics import DECODED
 from pipeline.tasks.speech.prompts import AUDIO_MARK, SLOT
 
-_CHOICES = {"data.format": ("auto", "salmonn"), "model.llm_dtype": ("float32", "bfloat16", "float16")}
-_RANGES: list[Range] = [
-    at_least(
-        1,
-        "data.batch_size data.buckets model.queries model.qformer_dim model.qformer_layers "
-        "model.qformer_heads model.qformer_ffn_dim predict.max_new_tokens predict.beams",
+KEYS: Table = (
+    Keys("data.format", one_of(("auto", "salmonn"))),
+    Keys("model.llm_dtype", one_of(("float32", "bfloat16", "float16"))),
+    Keys(
+        """data.buckets model.queries model.qformer_dim model.qformer_layers model.qformer_heads
+        model.qformer_ffn_dim predict.max_new_tokens predict.beams""",
+        at_least(1),
     ),
-    at_least(2, "data.max_answer_tokens"),
-    at_least(0, "data.demo_size model.lora_rank predict.min_new_tokens"),
-    (
-        "above 0",
-        lambda value: 0 < value < math.inf,
-        "model.lora_alpha predict.temperature predict.repetition_penalty",
-    ),
-    ("a finite number", math.isfinite, "predict.length_penalty"),
-    ("above 0 and at most 1", lambda value: 0 < value <= 1, "predict.top_p"),
-    below_one("model.dropout"),
-    (
-        "from 0.02 (one frame) to 30 (all that Whisper hears)",
-        lambda value: 0.02 <= value <= 30,
+    Keys("data.max_answer_tokens", at_least(2)),
+    Keys("data.demo_size model.lora_rank predict.min_new_tokens", at_least(0)),
+    Keys("model.lora_alpha predict.temperature predict.repetition_penalty", POSITIVE),
+    Keys("predict.length_penalty", Check("a finite number", math.isfinite)),
+    Keys("predict.top_p", SHARE),
+    Keys(
         "data.min_seconds data.max_seconds model.window_seconds model.stride_seconds",
+        Check("from 0.02 (one frame) to 30 (all that Whisper hears)", lambda value: 0.02 <= value <= 30),
     ),
-    ("a hub name or a folder", bool, "model.whisper model.llm"),
-]
+    Keys("model.whisper model.llm", Check("a hub name or a folder", bool)),
+    Keys("data.train_prompts data.test_prompts", effect=Effect.PLACE),
+    Keys("model.dropout", BELOW_ONE),
+)
 
 
 def check_config(config: Any) -> None:
-    check_keys(config, _CHOICES, _RANGES)
+    check_keys(config, KEYS)
     check_multiple(config, "model.qformer_dim", "model.qformer_heads")
     data, model, predict = config.data, config.model, config.predict
     conflicts = {

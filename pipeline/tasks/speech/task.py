@@ -11,7 +11,7 @@ from pipeline.core import patterns
 from pipeline.core.errors import InputError
 from pipeline.core.task import Request, Task
 from pipeline.data.cache import cache_folder
-from pipeline.data.padding import pad_alike
+from pipeline.data.padding import batch_plan, pad_alike
 from pipeline.tasks.speech import batches, drawing, inference, loss, metrics, parts
 from pipeline.tasks.speech.examples import SpeechDataset, Speller
 from pipeline.tasks.speech.features import FeatureStore
@@ -24,6 +24,7 @@ from pipeline.tasks.speech.settings import check_config
 def build_task(config: Any, request: Request | None = None) -> Task:
     request = request or Request()
     check_config(config)
+    plan = request.plan or batch_plan(config)
     settings, stored, trains = config.model, request.assets, request.mode in ("train", "check")
     data, framing = load_data(config, request), Framing.of(config)
     tokenizer = parts.load_tokenizer(settings.llm, stored["tokens"] if stored else _texts(data))
@@ -39,8 +40,8 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     }
     sizes = {name: _measure(name, split, model, config, data) for name, split in splits.items()}
     buckets = None
-    if trains and config.compile != "off":
-        buckets = batches.plan_buckets(sizes["train"], config.data.batch_size, config.data.buckets)
+    if trains and plan.may_compile:
+        buckets = batches.plan_buckets(sizes["train"], plan.batch_size, config.data.buckets)
     frozen_encoders = [name for name in model.encoders if settings[f"freeze_{name}"]]
     features = FeatureStore(cache_folder(config.data.cache_dir), config.data.cache_gb, frozen_encoders)
     freeze = _frozen_parts(model, settings, frozen_encoders)
@@ -85,6 +86,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
             "tokens": tokenizer.convert_ids_to_tokens(range(len(tokenizer))) if is_random else [],
         },
         data_id=data.digest(),
+        data_files=[file for split in data.splits.values() for one in split for file in one.files],
         notes=data.notes() + ([_memory_note(model, freeze)] if request.mode == "check" else []),
         pretrained=_pretrained(model, settings),
         label_axes={

@@ -232,7 +232,7 @@ def test_other_data_without_a_class_list_is_asked_for_the_trained_classes(coco, 
     ("changes", "message"),
     [
         ({"data__format": "voc"}, "holds no box annotations"),
-        ({"data__format": "yolo"}, "should be one of"),
+        ({"data__format": "yolo"}, "must be one of"),
         ({"data__images": "nowhere"}, "config.data.images"),
         ({"data__min_zoom": 2.0}, "at most config.data.max_zoom"),
         ({"data__max_tokens": 4}, "'traffic light' takes 5 tokens"),

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from pipeline.nn.crf import CRF
 from pipeline.tasks.kie import metrics, text_output
-from pipeline.tasks.kie.batches import Documents
 from pipeline.tasks.kie.documents import Span
 from pipeline.tasks.kie.inference import Reader, decode, predict_fn
 from pipeline.tasks.kie.tags import spans_of, tags_of
@@ -90,8 +89,8 @@ def test_text_files_hold_only_text(text, cell):
 
 
 def scores_of(document, spans):
-    batch, reader = {"documents": Documents([document])}, Reader(ENTITIES, False, 0.02)
-    totals = metrics.score_fn(batch, outputs_for(document, spans), reader=reader)
+    examples, reader = [SimpleNamespace(document=document)], Reader(ENTITIES, False, 0.02)
+    totals = metrics.score_fn({}, outputs_for(document, spans), examples=examples, reader=reader)
     return metrics.summarize_fn(totals, entities=ENTITIES).metrics
 
 

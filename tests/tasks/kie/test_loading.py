@@ -131,10 +131,10 @@ def test_a_bad_file_is_named(root, name, content, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"data__tagging": "box"}, "config.data.tagging='box' should be one of"),
+        ({"data__tagging": "box"}, "config.data.tagging must be one of"),
         ({"data__tagging": "box_level", "data__box_types": "no"}, "needs a type for each box"),
         ({"data__entities": ("totl",)}, "no entity 'totl'. Did you mean total"),
-        ({"data__max_boxes": 0}, "config.data.max_boxes=0 should be 1 or more"),
+        ({"data__max_boxes": 0}, "config.data.max_boxes must be 1 or more, not 0"),
         ({"model__heads": 3}, "should be a multiple of config.model.heads=3"),
         ({"model__backbone": "resnet17"}, "is not a timm model"),
     ],

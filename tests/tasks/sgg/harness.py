@@ -46,6 +46,10 @@ def outputs_of(task, batch, eval_fn=None):
         return (eval_fn or task.eval_fn)(task.model.eval(), batch)
 
 
+def totals_of(task, split, indices=None, eval_fn=None):
+    batch, examples = batch_of(task, split, indices), examples_of(task, split, indices)
+    return task.score_fn(batch, outputs_of(task, batch, eval_fn), examples=examples)
+
+
 def metrics_of(task, split, eval_fn=None):
-    batch = batch_of(task, split)
-    return task.summarize_fn(task.score_fn(batch, outputs_of(task, batch, eval_fn))).metrics
+    return task.summarize_fn(totals_of(task, split, eval_fn=eval_fn)).metrics

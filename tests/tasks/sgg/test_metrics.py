@@ -12,7 +12,7 @@ from pipeline.tasks.sgg.inference import Prediction, rank
 from pipeline.tasks.sgg.metrics import RecallEvaluator
 from pipeline.tasks.sgg.scenes import Vocabulary, make_detections, make_scene
 from pipeline.tasks.sgg.statistics import read_triplets, triplet_table
-from tests.tasks.sgg.harness import batch_of, build, metrics_of, outputs_of
+from tests.tasks.sgg.harness import build, metrics_of, totals_of
 
 SEEDED = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 
@@ -127,10 +127,7 @@ def test_undefined_metrics_are_nan_and_no_hits_are_zero():
 
 def test_totals_add_over_batches_and_do_not_grow(demo_root):
     task = build(demo_root, data__images="none")
-    first, second, both = (
-        task.score_fn(batch, outputs_of(task, batch))
-        for batch in (batch_of(task, "val", indices) for indices in ([0], [1], [0, 1]))
-    )
+    first, second, both = (totals_of(task, "val", indices) for indices in ([0], [1], [0, 1]))
     for key, total in both.items():
         np.testing.assert_allclose(first[key] + second[key], total, strict=True)
 

@@ -8,7 +8,7 @@ from pipeline import optim
 from pipeline.core.task import Request
 from pipeline.tasks.sgg.squat import select
 from tests.helpers import assert_close, run_steps
-from tests.tasks.sgg.harness import batch_of, build, examples_of, metrics_of, outputs_of
+from tests.tasks.sgg.harness import batch_of, build, examples_of, metrics_of, outputs_of, totals_of
 from tests.tasks.sgg.writers import CLASSES, random_graphs, save, write_coco, write_images, write_vg150
 
 SGDET = {"model__protocol": "sgdet", "data__detections": "detections.json"}
@@ -113,8 +113,7 @@ def test_an_image_with_no_pair_scores_zero_unless_it_is_skipped(tmp_path, splits
     changes = SGDET | {"model__head": head, "data__detections": str(found)}
     assert metrics_of(build(tmp_path, **changes), "test")["R@100"] == 0
     task = build(tmp_path, data__skip_undetected=True, **changes)
-    batch = batch_of(task, "test")
-    assert task.score_fn(batch, outputs_of(task, batch))["images"] == count
+    assert totals_of(task, "test")["images"] == count
 
 
 def test_full_takes_a_step_on_data_in_vg150s_layout(tmp_path):

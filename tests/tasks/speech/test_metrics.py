@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +9,6 @@ from hypothesis import strategies as st
 from pipeline.data.tokenizers import word_tokenizer
 from pipeline.tasks.speech import inference, metrics
 from pipeline.tasks.speech.annotations import Utterance
-from pipeline.tasks.speech.batches import About
 from pipeline.tasks.speech.examples import Speller
 from pipeline.tasks.speech.prompts import Prompt
 
@@ -32,9 +32,12 @@ def tokens(texts):
 
 def batch_of(*asked):
     """From (task, question, reference) triples."""
-    about = [About(Utterance(("a.wav",), (), 1, "", *row), Prompt("<", ">")) for row in asked]
+    examples = [
+        SimpleNamespace(utterance=Utterance(("a.wav",), (), 1, "", *row), prompt=Prompt("<", ">"))
+        for row in asked
+    ]
     answer = tokens(row[2] for row in asked)
-    return {"about": about, "answer": answer, "answer_mask": answer > 0}
+    return {"asked": [row[:2] for row in asked], "answer": answer, "answer_mask": answer > 0}, examples
 
 
 @settings(derandomize=True, deadline=None)
@@ -64,13 +67,15 @@ def test_normalisation(text, normal):
 
 
 def test_metrics_are_pooled_by_token_and_by_word():
-    batch = batch_of(("asr", "", "one two three"), ("asr", "", "two"), ("QA", "", "Yes"), ("noise", "", ""))
+    batch, examples = batch_of(
+        ("asr", "", "one two three"), ("asr", "", "two"), ("QA", "", "Yes"), ("noise", "", "")
+    )
     outputs = {
         "loss": torch.tensor([4.0, 1.0, 0.5, 3.5]),
         "hits": torch.tensor([3, 1, 2, 0]),
         "generated": tokens(["one three", "", "yes", "no"]),
     }
-    scores = metrics.summarize_fn(metrics.score_fn(batch, outputs, speller=SPELLER))
+    scores = metrics.summarize_fn(metrics.score_fn(batch, outputs, examples=examples, speller=SPELLER))
     expected = {"loss": 1, "token_accuracy": 6 / 9, "wer": 3 / 5, "exact": 1 / 4, "empty": 1 / 4}
     expected |= {"asr-loss": 5 / 6, "asr-wer": 2 / 4, "asr-exact": 0, "QA-exact": 1, "noise-wer": math.nan}
     assert {name: scores.metrics[name] for name in expected} == pytest.approx(expected, nan_ok=True)
@@ -82,12 +87,12 @@ def test_metrics_are_pooled_by_token_and_by_word():
 
 
 def test_the_baseline_gives_each_questions_usual_answer():
-    seen = batch_of(*[("QA", "Big?", "yes")] * 3, ("QA", "Big?", "no"), *[("QA", "Which?", "one two")] * 2)
-    usual = inference.usual_answers([row.utterance for row in seen["about"]])
-    batch = batch_of(("QA", "Which?", "one"), ("QA", "New?", "yes"), ("new", "", "no"))
+    _, seen = batch_of(*[("QA", "Big?", "yes")] * 3, ("QA", "Big?", "no"), *[("QA", "Which?", "one two")] * 2)
+    usual = inference.usual_answers([row.utterance for row in seen])
+    batch, examples = batch_of(("QA", "Which?", "one"), ("QA", "New?", "yes"), ("new", "", "no"))
     answers = {(task, question): text for task, question, text in usual}
     outputs = inference.usual_answer_baseline(None, batch, answers=answers, speller=SPELLER)
-    records = metrics.score_fn(batch, outputs, speller=SPELLER)["records"]
+    records = metrics.score_fn(batch, outputs, examples=examples, speller=SPELLER)["records"]
     assert [(row["output"], row["token_accuracy"]) for row in records] == [
         ("one two", 0.5),
         ("yes", 1),

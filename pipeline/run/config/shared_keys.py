@@ -1,0 +1,93 @@
+"""The table of the keys that every config has, and the checks that come before any work."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from pipeline import keys, tasks
+from pipeline.core.errors import InputError
+from pipeline.keys import BELOW_ONE, POSITIVE, Check, Effect, Keys, at_least, between, one_of
+from pipeline.run.config import config_files
+
+
+def _is_group(group: Any) -> bool:
+    shaped = isinstance(group, tuple | list) and len(group) in (2, 3) and isinstance(group[0], str)
+    return shaped and all(scale >= 0 for scale in group[1:])
+
+
+SHARED: keys.Table = (
+    Keys("precision", one_of(("fp32", "bf16", "fp16"))),
+    Keys("compile", one_of(("auto", "on", "off")), Effect.NONE),
+    Keys("cuda_graphs", effect=Effect.NONE, before=True),
+    Keys("tf32", one_of(("auto", "on", "off")), before="auto"),
+    Keys("optim.name", one_of(("sgd", "adam", "amsgrad", "adamw"))),
+    Keys("optim.schedule", one_of(("constant", "step", "milestones", "cosine", "plateau"))),
+    Keys("monitor.mode", one_of(("min", "max"))),
+    Keys("monitor.weights", one_of(("auto", "raw", "ema"))),
+    Keys("log.verbosity", one_of(("debug", "info", "warning", "error"))),
+    Keys(
+        """data.batch_size data.eval_batch_size train.steps train.epochs train.epoch_steps
+        train.epoch_examples train.accum_steps train.log_every optim.lr_batch_size optim.horizon
+        optim.step_epochs optim.gamma guard.max_bad_steps parallel.timeout_seconds""",
+        POSITIVE,
+    ),
+    Keys(
+        """seed data.num_workers data.cache_gb train.eval_every train.eval_every_epochs optim.lr optim.eps
+        optim.weight_decay optim.clip_norm optim.warmup_steps optim.plateau_patience
+        optim.plateau_threshold guard.max_loss_after monitor.patience checkpoint.every
+        checkpoint.every_epochs checkpoint.every_minutes checkpoint.keep log.pictures log.profile_steps
+        predict.pictures""",
+        at_least(0),
+    ),
+    Keys("optim.momentum optim.ema_decay model.dropout", BELOW_ONE),
+    Keys("optim.warmup_start optim.floor optim.decay_drop guard.max_empty_share", between(0, 1)),
+    Keys("data.val_fraction", Check("above 0 and below 1", lambda value: 0 < value < 1)),
+    Keys(
+        "optim.betas",
+        Check("two numbers in [0, 1)", lambda betas: len(betas) == 2 and all(map(BELOW_ONE.holds, betas))),
+    ),
+    Keys("optim.milestones", Check("positive numbers", lambda steps: all(map(POSITIVE.holds, steps)))),
+    Keys(
+        "optim.freeze optim.no_decay init_exclude",
+        Check("name patterns", lambda names: all(isinstance(name, str) for name in names)),
+    ),
+    Keys(
+        "optim.groups",
+        Check("like [('encoder', 0.1), ('*.bias', 2, 0)]", lambda groups: all(map(_is_group, groups))),
+    ),
+    Keys("train.steps train.epochs optim.horizon init_*", effect=Effect.START),
+    Keys(
+        """device deterministic log train.log_every checkpoint predict tune data.num_workers data.cache_dir
+        data.cache_gb data.eval_batch_size guard.detect_anomaly guard.max_bad_steps parallel.shard_optimizer
+        parallel.timeout_seconds""",
+        effect=Effect.NONE,
+    ),
+    # The data is known by its content. Any task may have `data.detections`, so it is declared here.
+    Keys("data.root data.format data.train data.val data.test data.detections", effect=Effect.NONE),
+    Keys("data.root data.detections data.cache_dir checkpoint.resume_from", is_path=True),
+    Keys("checkpoint.accept_changed_data", before=False),
+)
+
+
+def table_for(config: ConfigDict | Mapping[str, Any]) -> keys.Table:
+    """The shared keys, and those of the config's task."""
+    return (*SHARED, *tasks.key_table(config["task"]))
+
+
+def check_config(config: ConfigDict) -> None:
+    if config.task is None:
+        raise InputError(
+            "config.task is not set. Name a shipped task, or give a function that builds a Task."
+        )
+    usual = config_files.flatten(config_files.shared_defaults())
+    for key, default in usual.items():
+        if config[key] is None and default is not None:
+            raise InputError(f"config.{key} needs a value, such as {default!r}.")
+    keys.check_keys(config, SHARED, optional=[key for key, default in usual.items() if default is None])
+    if config.train.epoch_steps and config.train.epoch_examples:
+        raise InputError("Set config.train.epoch_steps or config.train.epoch_examples, not both.")
+    if (config.monitor.weights == "ema" or config.monitor.both_weights) and not config.optim.ema_decay:
+        raise InputError("Scoring the averaged weights needs config.optim.ema_decay above 0.")
+    if config.optim.decay_drop and config.optim.schedule != "milestones":
+        raise InputError("config.optim.decay_drop needs config.optim.schedule=milestones.")
