@@ -21,6 +21,7 @@ def _full() -> ConfigDict:
 
     data = config.data
     data.images = "auto"  # Or a folder.
+    data.box_frame = "upright"  # "stored" if the boxes were drawn before EXIF rotation.
     data.demo_size = 0  # Generated when there is no root.
     data.class_prompts = ""  # JSON, or a JSON file: other words for the classes.
     data.max_tokens = 256

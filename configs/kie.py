@@ -21,6 +21,7 @@ def _full() -> ConfigDict:
 
     data = config.data
     data.images = "auto"  # Or a folder.
+    data.box_frame = "upright"  # "stored" if the boxes were drawn before EXIF rotation.
     data.demo_size = 0  # Generated when there is no root.
     data.entities = ()  # By default, all that the training data has.
     data.box_types = "auto"  # Whether .tsv lines end in a type: "yes" or "no".

@@ -21,6 +21,7 @@ def _full() -> ConfigDict:
 
     data = config.data
     data.images = "auto"  # A folder, or "none" to train on geometry and labels alone.
+    data.box_frame = "upright"  # "stored" if the boxes were drawn before EXIF rotation.
     data.demo_size = 0  # Generated when there is no root.
     data.max_boxes = 200
     data.pairs_per_image = 256
@@ -35,6 +36,7 @@ def _full() -> ConfigDict:
     data.cache_gb = 250.0
     # sgdet
     data.detections = ""  # COCO results files, with commas between. They win over model.detector.
+    data.detection_classes = ""  # What their class ids mean: "ids", "from_zero", or a file of names.
     data.class_map = ""  # "person:human,tv:screen" renames a detector's classes.
     data.max_detections = 80
     data.min_score = 0.001

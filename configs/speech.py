@@ -22,6 +22,7 @@ def _full() -> ConfigDict:
 
     data = config.data
     data.demo_size = 0  # Generated when there is no root.
+    data.text_field = ""  # The column or field that holds the answer, if it has an unusual name.
     data.train_prompts = ""  # A file, or "none". By default, one in the root such as train_prompt.json.
     data.test_prompts = ""
     data.template = "USER: {}\nASSISTANT:"

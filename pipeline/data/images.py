@@ -14,6 +14,7 @@ from pipeline.data.files import list_files
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"}
 )
+BOX_FRAMES = ("upright", "stored")
 MAX_PIXELS = 120_000_000
 MAX_IMAGE_BYTES = 2**30
 

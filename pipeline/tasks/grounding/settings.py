@@ -3,6 +3,7 @@
 from typing import Any
 
 from pipeline.core.errors import InputError
+from pipeline.data.images import BOX_FRAMES
 from pipeline.keys import (
     BELOW_ONE,
     Check,
@@ -42,6 +43,7 @@ KEYS: Table = (
     Keys("model.nms_iou predict.picture_score", between(0, 1)),
     Keys("model.dropout model.score_threshold data.class_dropout", BELOW_ONE),
     Keys("data.images data.class_prompts", effect=Effect.PLACE),
+    Keys("data.box_frame", one_of(BOX_FRAMES), before="upright"),
 )
 
 

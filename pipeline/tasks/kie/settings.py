@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pipeline.data.images import BOX_FRAMES
 from pipeline.keys import (
     BELOW_ONE,
     Effect,
@@ -42,6 +43,7 @@ KEYS: Table = (
         "data.char_dropout data.word_dropout data.box_jitter model.dropout predict.min_confidence", BELOW_ONE
     ),
     Keys("data.images", effect=Effect.PLACE),
+    Keys("data.box_frame", one_of(BOX_FRAMES), before="upright"),
 )
 
 

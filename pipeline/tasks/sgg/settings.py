@@ -3,6 +3,7 @@
 from typing import Any
 
 from pipeline.core.errors import InputError
+from pipeline.data.images import BOX_FRAMES
 from pipeline.keys import (
     BELOW_ONE,
     SHARE,
@@ -39,6 +40,8 @@ KEYS: Table = (
     Keys("model.rho model.beta data.positive_fraction", SHARE),
     Keys("model.dropout model.appearance_dropout data.box_jitter data.match_iou data.min_score", BELOW_ONE),
     Keys("data.images data.zero_shot", effect=Effect.PLACE),
+    Keys("data.box_frame", one_of(BOX_FRAMES), before="upright"),
+    Keys("data.detection_classes", before=""),
 )
 
 

@@ -21,7 +21,8 @@ from pipeline.tasks.speech.metrics import DECODED
 from pipeline.tasks.speech.prompts import AUDIO_MARK, SLOT
 
 KEYS: Table = (
-    Keys("data.format", one_of(("auto", "salmonn"))),
+    Keys("data.format", one_of(("auto", "salmonn", "manifest", "lhotse", "table", "librispeech"))),
+    Keys("data.text_field", before=""),
     Keys("model.llm_dtype", one_of(("float32", "bfloat16", "float16"))),
     Keys(
         """data.buckets model.queries model.qformer_dim model.qformer_layers model.qformer_heads
