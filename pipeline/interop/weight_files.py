@@ -1,10 +1,11 @@
-"""Reads and writes files of named weights: safetensors, and torch's own without running their code."""
+"""Reads and writes files of named weights: safetensors, Flax's msgpack, and torch's own, running no code."""
 
 import json
 import pickle
 import re
 import warnings
-from collections.abc import Collection, Mapping
+import zipfile
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,12 @@ _BESIDE_WEIGHTS = (
     "numpy.dtype",
     "numpy.core.multiarray.scalar",
     "numpy._core.multiarray.scalar",
+    "parse_config.ConfigParser",
+    "pathlib.PosixPath",
+    "pathlib.WindowsPath",
 )
 _METADATA_KEY = "purestep"
+_MSGPACK_MAPS = (*range(0x81, 0x90), 0xDE, 0xDF)  # The first byte of a map that is not empty.
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,10 @@ class Weights:
     notes: tuple[str, ...] = ()
     outer: "Weights | None" = None
     """The tree one level up: an entry such as "net" may be a layer of the model, and no wrapper."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Config keys, and the values that these weights need."""
+    optional: Sequence[str] = ()
+    """Patterns of the model's weights that the source need not have."""
 
 
 def read(path: Path, part: str) -> Weights:
@@ -58,9 +67,11 @@ def read(path: Path, part: str) -> Weights:
         if part:
             raise InputError(f"{path} is a safetensors file, which has no part {part!r}. Leave the part out.")
         return _read_safetensors(path)
+    if start and start[0] in _MSGPACK_MAPS:
+        return find_weights(_read_msgpack(path), part, str(path))
     if not start.startswith((b"PK\x03\x04", b"\x80")):
-        raise InputError(f"{path} is neither a safetensors file nor one that torch.save wrote.")
-    return find_weights(_unpickle(path), part, str(path))
+        raise InputError(f"{path} is neither a safetensors file nor one that torch.save or Flax wrote.")
+    return find_weights(read_saved(path), part, str(path))
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:
@@ -140,11 +151,36 @@ def _read_safetensors(path: Path) -> Weights:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             record = json.loads((file.metadata() or {}).get(_METADATA_KEY, "{}"))
         task, assets = record.get("task", ""), record.get("assets")
-        return Weights(str(path), tensors, task, None if assets is None else dict(assets))
+        settings = dict(record.get("settings", {}))
+        return Weights(str(path), tensors, task, None if assets is None else dict(assets), settings=settings)
     except (safetensors.SafetensorError, ValueError, TypeError, AttributeError) as error:
         raise InputError(
             f"{path} is a damaged safetensors file: {error}. Copy or download it again."
         ) from error
+
+
+def _read_msgpack(path: Path) -> Any:
+    try:
+        from flax import serialization
+    except ImportError:
+        raise InputError(
+            f"{path} looks like a msgpack file of Flax. To read it, pip install 'purestep[jax]'."
+        ) from None
+    try:
+        return as_tensors(serialization.msgpack_restore(path.read_bytes()), path.name)
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise InputError(f"{path} is damaged, or is no msgpack file of Flax: {error}") from error
+
+
+def as_tensors(node: Any, name: str) -> Any:
+    """A tree that a JAX library read, with tensors for its arrays and dicts for its lists."""
+    from pipeline.interop.jax import arrays
+
+    if isinstance(node, list | tuple):
+        node = dict(enumerate(node))
+    if isinstance(node, dict):
+        return {key: as_tensors(child, f"{name}.{key}") for key, child in node.items()}
+    return arrays.to_tensor(node, name) if arrays.is_array(node) else node
 
 
 class _Unread:
@@ -155,13 +191,16 @@ class _Unread:
     def __setstate__(self, _: Any) -> None: ...
 
 
-def _unpickle(path: Path) -> Any:
+def read_saved(path: Path) -> Any:
+    """What `torch.save` wrote, without running its code."""
     stand_ins: list[Any] = [(_Unread, name) for name in _BESIDE_WEIGHTS]
     try:
-        # An open file keeps torch from choosing a reader by the file's suffix.
         with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with path.open("rb") as file:
+            # Mapping leaves unread what is not used, which can be gigabytes of optimizer state.
+            if zipfile.is_zipfile(path) and path.suffix != ".safetensors":
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            with path.open("rb") as file:  # An open file keeps torch from choosing a reader by the suffix.
                 return torch.load(file, map_location="cpu", weights_only=True)
     except (MemoryError, PermissionError):
         raise

@@ -10,7 +10,7 @@ from pipeline.interop.weight_files import Weights
 from pipeline.run.store import checkpoints, orbax_io, rundir, storage
 from pipeline.run.store.checkpoints import Checkpoint
 
-_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
+_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".msgpack")
 
 
 def read_weights(path: Path, part: str) -> Weights:
@@ -100,14 +100,4 @@ def _read_tree(path: Path) -> Any:
         raise InputError(
             f"The Orbax checkpoint {path} is damaged: its files are missing or cut short."
         ) from error
-    return _as_tensors(tree, path.name)
-
-
-def _as_tensors(node: Any, name: str) -> Any:
-    from pipeline.interop.jax import arrays
-
-    if isinstance(node, list | tuple):
-        node = dict(enumerate(node))
-    if isinstance(node, dict):
-        return {key: _as_tensors(child, f"{name}.{key}") for key, child in node.items()}
-    return arrays.to_tensor(node, name) if arrays.is_array(node) else node
+    return weight_files.as_tensors(tree, path.name)
