@@ -63,7 +63,7 @@ def load_encoder(name: str, part: str, *, weights: bool) -> WhisperFrames | AnyF
     if is_whisper:
         return WhisperFrames(model)
     try:
-        encoder = AnyFrames(model, extractor)
+        encoder = AnyFrames(model, extractor).eval()  # The trial run must draw nothing and change nothing.
         if weights:
             with torch.no_grad():
                 encoder.width = encoder(encoder.prepare([torch.zeros(RATE)], FRAMES_PER_SECOND)).shape[-1]
