@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import os
-import time
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,13 +19,12 @@ from torch import Tensor, nn
 from pipeline import atomic
 from pipeline.core.errors import InputError
 from pipeline.core.raw import raw_bytes
+from pipeline.data.cache_space import CacheSpace, entry_path
 from pipeline.data.files import read_bytes
 
 logger = logging.getLogger(__name__)
 
 _CHECKSUM = "crc32"
-_ABANDONED_AFTER_SECONDS = 3600
-_RESCAN_SHARE = 0.02  # Of the budget: about how far each concurrent writer may overshoot it.
 
 
 def cache_folder(configured: str = "") -> Path:
@@ -58,18 +56,17 @@ class FeatureCache:
     """Named tensors by key: one memory-mapped safetensors file an entry, under `folder`/features/`stage`.
 
     An entry appears by an atomic rename and carries a checksum, so writers may race or be killed, and a
-    damaged entry is computed again. All stages share the budget; past it, nothing more is stored.
+    damaged entry is computed again. All stages share the budget, and `CacheSpace` says what is evicted.
     """
 
     def __init__(self, folder: Path, stage: str, budget_gb: float) -> None:
         if not budget_gb >= 0:
             raise InputError(f"config.data.cache_gb={budget_gb} should be 0 (no cache) or more.")
         self._root = folder / "features"
-        self._stage = stage
+        self._stage = self._root / stage
         self._budget = budget_gb * 1e9
         self._storing = budget_gb > 0
-        self._used_at_scan: int | None = None
-        self._written_since_scan = 0
+        self._space = CacheSpace(self._stage, self._budget)
 
     def __contains__(self, key: str) -> bool:
         return self._budget > 0 and os.access(self._path(key), os.R_OK)
@@ -83,7 +80,7 @@ class FeatureCache:
         return tensors
 
     def _path(self, key: str) -> Path:
-        return self._root / self._stage / key[:2] / f"{key}.safetensors"
+        return entry_path(self._stage, key)
 
     def _load(self, key: str) -> dict[str, Tensor] | None:
         path = self._path(key)
@@ -93,23 +90,25 @@ class FeatureCache:
         ):
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if (file.metadata() or {}).get(_CHECKSUM) == _checksum(tensors):
+                with contextlib.suppress(OSError):  # The cache may be read-only.
+                    os.utime(path)
                 return tensors
-        logger.warning("The cache entry %s is damaged; computing it again.", path)
-        with contextlib.suppress(OSError):
-            path.unlink()
+        if key in self:  # Otherwise another process has just evicted it.
+            logger.warning("The cache entry %s is damaged; computing it again.", path)
+            with contextlib.suppress(OSError):
+                path.unlink()
         return None
 
     def _store(self, key: str, tensors: dict[str, Tensor]) -> None:
         if not self._storing:
             return
         content = safetensors.torch.save(tensors, {_CHECKSUM: _checksum(tensors)})
-        if self._used() + len(content) > self._budget:
-            self._stop_storing(f"has reached config.data.cache_gb={self._budget / 1e9:g}")
+        if not self._space.reserve(len(content)):
+            self._stop_storing(f"has reached config.data.cache_gb={self._budget / 1e9:g} with entries in use")
             return
         try:
             with atomic.replacing(self._path(key), durable=False) as partial:
                 partial.write_bytes(content)
-            self._written_since_scan += len(content)
         except OSError as error:
             self._stop_storing(f"cannot be written ({error.strerror})")
 
@@ -121,23 +120,6 @@ class FeatureCache:
             self._root,
             reason,
         )
-
-    def _used(self) -> int:
-        if self._used_at_scan is None or self._written_since_scan > _RESCAN_SHARE * self._budget:
-            self._used_at_scan, self._written_since_scan = self._scan(), 0
-        return self._used_at_scan + self._written_since_scan
-
-    def _scan(self) -> int:
-        """The bytes in use. Files that a killed writer left long ago are removed on the way."""
-        used = 0
-        for path in self._root.glob("*/*/*"):
-            with contextlib.suppress(OSError):  # Another writer may rename it meanwhile.
-                status = path.stat()
-                if path.suffix == atomic.SUFFIX and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:
-                    path.unlink()
-                else:
-                    used += status.st_size
-        return used
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:
