@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
-from torchvision.ops import deform_conv2d
 
 from pipeline.nn.transformer import Attention, Residual
+from pipeline.tasks.grounding.deformable import deformable_conv
 
 GROUPS = 16
 _TAPS = 9
@@ -122,7 +122,6 @@ class DyConv(nn.Module):
 class _Branch(nn.Module):
     def __init__(self, width: int, stride: int) -> None:
         super().__init__()
-        self.stride = stride, stride
         self.conv = small_conv(width, width, 3, stride)
         self.norm = nn.GroupNorm(GROUPS, width)
 
@@ -131,9 +130,7 @@ class _Branch(nn.Module):
         if offsets is None:
             return self.norm(self.conv(x))
         shifts, gates = offsets[:, : 2 * _TAPS], offsets[:, 2 * _TAPS :].sigmoid()
-        return self.norm(
-            deform_conv2d(x, shifts, self.conv.weight, self.conv.bias, self.stride, (1, 1), mask=gates)
-        )
+        return self.norm(deformable_conv(self.conv, x, shifts, gates))
 
 
 def small_conv(inputs: int, outputs: int, side: int, stride: int = 1) -> nn.Conv2d:

@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchvision.ops import roi_align, roi_pool
 
 from pipeline.core.errors import InputError
 from pipeline.core.sync_batchnorm import batch_sum
 from pipeline.nn.pretrained import load_timm
+from pipeline.tasks.kie.pooling import pool_boxes
 
 POOLINGS = ("align", "pool")
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -58,11 +58,9 @@ class Appearance(nn.Module):
         planes = zip((images / 255).unbind(1), _MEAN, _STD, strict=True)
         pixels = torch.stack([(plane - mean) / std for plane, mean, std in planes], dim=1)
         maps = self.neck(self.backbone(pixels)[-1]).float()
-        pages = torch.arange(len(boxes), device=boxes.device, dtype=boxes.dtype)[:, None].expand_as(mask)
         height, width = maps.shape[-2:]
         sides = [side * size for side, size in zip(boxes.unbind(-1), (width, height) * 2, strict=True)]
-        pool = roi_align if self.pooling == "align" else roi_pool
-        pooled = pool(maps, torch.stack([pages, *sides], dim=-1).flatten(0, 1), self.resolution)
+        pooled = pool_boxes(maps, torch.stack(sides, dim=-1), self.resolution, self.pooling)
         return self.norm(self.project(pooled.flatten(1)), mask.flatten()).relu().unflatten(0, mask.shape)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import WhisperFeatureExtractor
 
 from pipeline.data.padding import pad_to
+from pipeline.nn.determinism import must_be_deterministic
 from pipeline.tasks.speech.framing import FRAME_SAMPLES, RATE
 
 _EDGE_FRAMES = 3  # What unpadded convolutions lose at a clip's ends.
@@ -76,7 +77,14 @@ class AnyFrames(nn.Module):
         for clip, frames in zip(inputs["clips"], inputs["frames"], strict=True):
             x = self.encoder(**clip).last_hidden_state.mT
             if abs(x.shape[-1] - frames) > _EDGE_FRAMES:  # Another frame rate.
-                x = F.interpolate(x, frames, mode="linear")
+                x = _stretched(x, frames)
             x = x[0, :, :frames].T
             rows.append(F.pad(x, (0, 0, 0, inputs["padded"] - len(x))))
         return torch.stack(rows)
+
+
+def _stretched(x: Tensor, frames: int) -> Tensor:
+    """[1, width, any] -> [1, width, frames], interpolated linearly."""
+    if must_be_deterministic(x):  # Torch has a deterministic gradient only for two axes or more.
+        return F.interpolate(x[:, :, None], (1, frames), mode="bilinear")[:, :, 0]
+    return F.interpolate(x, frames, mode="linear")
