@@ -4,23 +4,29 @@ import contextlib
 import operator
 import random
 import warnings
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from pipeline.compiler.cuda_graph import Replayer
-from pipeline.compiler.flat_tree import FlatTree, describe, state_leaves
-from pipeline.core import modes
+from pipeline.compiler import cuda_graph
+from pipeline.compiler.flat_tree import Field, FlatTree, describe, key_order, state_leaves
+from pipeline.compiler.unread import WasRead
+from pipeline.core import modes, precision, rng, unfreezing
 from pipeline.core.state import TrainState
-from pipeline.core.steps import Metrics, eval_step, train_in_place, train_step
+from pipeline.core.steps import eval_step, in_place_form
 from pipeline.core.task import Batch
+from pipeline.core.update import Metrics
 
 if TYPE_CHECKING:
     from pipeline.compiler.tracing import Backend
 
 NO_COMPILER = "no C++ compiler was found (install g++, or name one in CXX)"
+
+_Runner = Callable[[list[Tensor], list[Tensor]], Sequence[Tensor]]
+_Graph = Callable[[TrainState, list[Tensor], FlatTree, Any], Any]
+"""(state, its tensors, the flat arguments, the positional arguments) -> the step's result."""
 
 
 def jit(
@@ -38,11 +44,12 @@ def jit(
     at that time. A step that cannot be one graph gives one warning and runs uncompiled.
 
     Args:
-        donate: The state passed in is consumed; `train_step` reuses its memory.
+        fn: The step.
+        donate: The state passed in is consumed. `train_step` and the steps of `make_step` reuse its memory.
         compile: If false, only donation applies.
         backend: "inductor"; "fx", which runs the traced graph as it is; or (graph, inputs) -> callable.
         max_graphs: Shapes beyond this many run uncompiled.
-        cuda_graphs: Replays a donating `train_step` on one GPU as a CUDA graph.
+        cuda_graphs: Replays a step that reuses its state's memory on one GPU as a CUDA graph.
     """
     if donate and fn is eval_step:
         raise ValueError("eval_step returns no state, so it cannot consume one. Leave out donate=True.")
@@ -68,7 +75,11 @@ class Jitted:
     ) -> None:
         self._fn, self._donate, self._backend = fn, donate, backend
         self._max_graphs, self._cuda_graphs = max_graphs, cuda_graphs
-        self._graphs: dict[Hashable, Callable[[list[Tensor], list[Tensor]], Any]] = {}
+        self._in_place = in_place_form(fn)
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._read_fields: set[Field] = set()
+        self._harmless: set[str] = set()
+        self._traced_for: list[Any] = []  # A graph may call back into these, as into a torch optimizer.
         self._state_kinds: dict[Hashable, int] = {}
         self._last_state: tuple[tuple[Any, ...], int] = ((), -1)
         self._pool: Any = None
@@ -88,46 +99,75 @@ class Jitted:
         if not isinstance(state, TrainState):
             raise TypeError(f"A jitted step takes a TrainState first, not a {type(state).__name__}.")
         state.require_live()
-        if self._fn is train_step:
-            result = self._train(state, *args, **kwargs)
+        if (
+            state.settings.progress is not None
+        ):  # The enclosing step still needs the state that it began with.
+            return self._fn(state, *args, **kwargs)
+        if self._fn is eval_step and isinstance(kwargs.get("index"), int):
+            kwargs["index"] = torch.tensor(kwargs["index"], device="cpu")  # One graph serves every index.
+        if self._in_place:
+            result = self._train(self._in_place, state, *args, **kwargs)
         else:
             result = self._run(self._fn, state, args, kwargs)
         if self._donate:
             state.mark_consumed()
         return result
 
-    def _train(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        # Only train_step is known not to read the old state again, so only it may overwrite that state.
+    def _train(self, fn: Callable[..., Any], state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         owned = state if self._donate else state.clone()
-        metrics = self._run(train_in_place, owned, (batch,), {})
+        metrics = self._run(fn, owned, (batch,), {})
         return owned.replace(step=state.step + 1), metrics
 
     def _run(self, fn: Callable[..., Any], state: TrainState, args: Any, kwargs: Any) -> Any:
         if not self.compiles or modes.is_tracing() or modes.is_transformed():
             return fn(state, *args, **kwargs)
         state_tensors, inputs = state_leaves(state), FlatTree((args, kwargs))
-        try:
-            key = self._state_kind(state, state_tensors), inputs.signature()
-            if key not in self._graphs and len(self._graphs) < self._max_graphs:
-                with state.seeded("compile"), _python_random_kept():
-                    self._graphs[key] = self._compile(fn, state, inputs)
-        except Exception as error:
-            failure = _explain(error)
-        else:
-            if key in self._graphs:
-                with state.seeded("eval" if fn is eval_step else "train"), torch.no_grad():
-                    return self._graphs[key](state_tensors, inputs.tensors)
-            if not self._warned_of_shapes:
-                self._warned_of_shapes = True
-                message = f"Batches come in over {self._max_graphs} shapes; new ones run uncompiled."
-                warnings.warn(f"{message} Pad them to a few sizes.", stacklevel=4)
-            return fn(state, *args, **kwargs)
-        result = fn(
-            state, *args, **kwargs
-        )  # A fault in the step itself is raised here, with its own traceback.
-        self.fallback = failure
-        warnings.warn(f"The step runs uncompiled: {failure}.", stacklevel=4)
+        with precision.without_callers_autocast(state.device):
+            try:
+                graph, failure = self._graph_for(fn, state, state_tensors, inputs), None
+            except Exception as error:
+                graph, failure = None, _explain(error)
+            if graph:
+                return graph(state, state_tensors, inputs, args)
+        # A fault in the step itself is raised here, with its own traceback.
+        result = fn(state, *args, **kwargs)
+        if failure:
+            self.fallback = failure
+            warnings.warn(f"The step runs uncompiled: {failure}.", stacklevel=4)
+        elif not self._warned_of_shapes:
+            self._warned_of_shapes = True
+            message = f"Batches come in over {self._max_graphs} shapes; new ones run uncompiled."
+            warnings.warn(f"{message} Pad them to a few sizes.", stacklevel=4)
         return result
+
+    def _graph_for(
+        self, fn: Callable[..., Any], state: TrainState, tensors: list[Tensor], inputs: FlatTree
+    ) -> _Graph | None:
+        """The graph for these inputs, compiled if it is new. None if there are too many.
+
+        Strings and other objects are hidden from the trace, so that one graph serves all their values.
+        If the step turns out to read some, it is traced again with those, and they select the graph.
+        """
+        stage = unfreezing.stage_at(state.settings.stages, state.step)
+        kind = self._state_kind(state, tensors), stage and stage.until
+        while True:
+            unread = inputs.unread(self._read_fields)
+            key = kind, inputs.signature(unread)
+            graph = self._graphs.get(key)
+            if graph or len(self._graphs) >= self._max_graphs:
+                return graph
+            reads: set[int] = set()
+            try:
+                with state.seeded("compile"), _python_random_kept():
+                    self._graphs[key] = self._compile(fn, state, inputs, unread, reads)
+                return self._graphs[key]
+            except Exception as error:
+                # Functions written in C refuse a stand-in without touching it.
+                reads = reads or (unread if isinstance(error, TypeError | ValueError) else reads)
+                if not reads:
+                    raise
+            fields = inputs.fields()
+            self._read_fields.update(fields[place] for place in reads)
 
     def _state_kind(self, state: TrainState, tensors: list[Tensor]) -> int:
         """A number for the state's structure and shapes. A donated state is recognised by its tensors."""
@@ -135,49 +175,104 @@ class Jitted:
         last_parts, kind = self._last_state
         if len(parts) != len(last_parts) or not all(map(operator.is_, parts, last_parts)):
             names = tuple(state.params), tuple(state.buffers), tuple(state.ema), tuple(state.frozen)
-            moments = tuple((key, tuple(value)) for key, value in state.opt_state.items() if key != "count")
-            signature = *parts[:3], names, moments, tuple(map(describe, tensors))
+            signature = *parts[:3], names, key_order(state.opt_state), tuple(map(describe, tensors))
             kind = self._state_kinds.setdefault(signature, len(self._state_kinds))
-            if self._donate and self._fn is train_step:
+            if self._donate and self._in_place:
                 self._last_state = parts, kind
         return kind
 
     def _compile(
-        self, fn: Callable[..., Any], state: TrainState, inputs: FlatTree
-    ) -> Callable[[list[Tensor], list[Tensor]], Any]:
-        from pipeline.compiler import tracing
+        self, fn: Callable[..., Any], state: TrainState, inputs: FlatTree, unread: set[int], reads: set[int]
+    ) -> _Graph:
+        from pipeline.compiler import seeds, tracing
 
         assert self._backend is not None
         state_tree = FlatTree(state)
         split, outputs = len(state_tree.tensors), []
 
         def flat_fn(*tensors: Tensor) -> list[Tensor]:
-            args, kwargs = inputs.rebuild(tensors[split:])
+            args, kwargs = inputs.with_stand_ins(tensors[split:], unread, reads)
             result = FlatTree(fn(state_tree.rebuild(tensors[:split]), *args, **kwargs))
+            if reads:
+                raise WasRead
             result.signature()  # Refuses outputs that hide tensors in other objects.
             results = result.tensors
             outputs.append(result.without_values())
             return results
 
         examples = [tensor.detach() for tensor in (*state_tree.tensors, *inputs.tensors)]
-        graph = tracing.trace(flat_fn, examples)
-        replayable = (
-            self._cuda_graphs
-            and self._donate
-            and fn is train_in_place
-            and state.settings.parallel.size == 1
-            and all(tensor.is_cuda and _is_dense(tensor) for tensor in inputs.tensors)
-            and state.device.type == "cuda"
-            and tracing.stays_on_gpu(graph)
+        replays = self._cuda_graphs and self._donate and self._in_place and _on_one_gpu(state, inputs.tensors)
+        if replays:  # A replay would not see a new value on the host.
+            examples[0] = examples[0].to(state.device)
+        first_buffer = 2 + len(state.params)
+        around = tracing.Surroundings(
+            roots=_roots(self._fn, state),
+            harmless=self._harmless,
+            frozen=range(split - len(state.frozen), split),
+            buffers=range(first_buffer, first_buffer + len(state.buffers)),
+            step=int(state.step) if state.settings.stages else None,
         )
-        compiled, rebuild = self._backend(graph, examples), outputs[0].rebuild
-        if not replayable:
-            return lambda state_tensors, batch: rebuild(compiled(*state_tensors, *batch))
+        graph = tracing.trace(flat_fn, examples, around)
+        seed_parts, rebuild = seeds.seed_parts(graph.meta.pop("streams")), outputs[0].rebuild
+        run = (
+            self._replaying_runner(graph, examples)
+            if replays
+            else _plain_runner(self._backend(graph, examples))
+        )
+
+        self._traced_for.append((state.optimizer, state.settings))
+
+        def call(state: TrainState, state_tensors: list[Tensor], inputs: FlatTree, args: Any) -> Any:
+            if seed_parts is None:
+                seeded = state.seeded("train")
+            else:
+                seeded = rng.stream(
+                    state.device, *seeds.evaluate(seed_parts, state_tensors + inputs.tensors, args)
+                )
+            with seeded, torch.no_grad():
+                return rebuild(run(state_tensors, inputs.tensors), inputs)
+
+        return call
+
+    def _replaying_runner(self, graph: torch.fx.GraphModule, examples: list[Tensor]) -> _Runner:
+        """Runs a graph whose `state.step` is on the GPU, as a CUDA graph if it can be one."""
+        assert self._backend is not None
+        step_used, rng_used = (bool(node.users) for node in graph.graph.find_nodes(op="placeholder")[:2])
+        capturable = not rng_used and cuda_graph.can_capture(graph)
+        compiled, (step, seed) = self._backend(graph, examples), examples[:2]
+        if not capturable:
+            return lambda state, batch: compiled(torch.full_like(step, int(state[0])), *state[1:], *batch)
         self._pool = self._pool or torch.cuda.graph_pool_handle()
-        # `step` and `rng` are on the host and unused, and `step` is a new tensor each time.
-        host = examples[:2]
-        replay = Replayer(lambda *tensors: compiled(*host, *tensors), self._pool)
-        return lambda state_tensors, batch: rebuild(replay(state_tensors[2:], batch))
+        if not step_used:
+            replay = cuda_graph.Replayer(lambda *tensors: compiled(step, seed, *tensors), self._pool)
+            return lambda state, batch: replay(state[2:], batch)
+        # The step number travels with the batch, which is copied in before each replay.
+        replay = cuda_graph.Replayer(lambda *tensors: compiled(tensors[-1], seed, *tensors[:-1]), self._pool)
+        return lambda state, batch: replay(state[2:], [*batch, torch.full_like(step, int(state[0]))])
+
+
+def _plain_runner(compiled: Callable[..., Sequence[Tensor]]) -> _Runner:
+    return lambda state, batch: compiled(*state, *batch)
+
+
+def _roots(fn: Callable[..., Any], state: TrainState) -> dict[str, Any]:
+    """Where the user's code, and so any Python state of a step, is reached from."""
+    task = state.task
+    functions = {name: getattr(task, name) for name in ("loss_fn", "count_fn", "eval_fn", "empty_fn")}
+    recurrence = vars(task.recurrence) if task.recurrence else {}
+    schedules = {name: getattr(state.optimizer, name) for name in ("lr", "schedule", "decay_schedule")}
+    return {
+        "model": task.model,
+        "step": fn._fn if isinstance(fn, Jitted) else fn,
+        **functions,
+        **recurrence,
+        **schedules,
+    }
+
+
+def _on_one_gpu(state: TrainState, batch: list[Tensor]) -> bool:
+    alone = state.settings.parallel.size == 1 and state.device.type == "cuda"
+    return alone and all(tensor.is_cuda and _is_dense(tensor) for tensor in batch)
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -186,7 +281,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 @contextlib.contextmanager
 def _python_random_kept() -> Iterator[None]:
-    """The compiler draws names from `random`; a run must not depend on whether it compiled."""
+    """The compiler draws names from `random`, which would shift the program's own draws."""
     saved = random.getstate()
     try:
         yield

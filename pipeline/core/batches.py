@@ -6,6 +6,7 @@ from collections import UserDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
@@ -27,6 +28,10 @@ pytree.register_pytree_node(
     lambda parts: (list(parts), None),
     lambda parts, _: MicroBatches(parts),
     serialized_type_name="pipeline.MicroBatches",
+    flatten_with_keys_fn=lambda parts: (
+        [(pytree.SequenceKey(n), part) for n, part in enumerate(parts)],
+        None,
+    ),
 )
 
 
@@ -71,7 +76,31 @@ def digest(batch: Batch) -> int:
 
 
 def take_rows(tree: Any, start: int, stop: int) -> Any:
-    return map_tensors(lambda leaf: leaf[start:stop] if leaf.ndim else leaf, tree)
+    """Cuts the tensors, and also each array or list of other values that has one entry for each row."""
+    size = leading_size(tree)
+
+    def is_column(node: Any) -> bool:
+        # A tuple of numbers is rather a setting, such as an image size. Torch collates strings into tuples.
+        if isinstance(node, MicroBatches) or not isinstance(node, list | tuple) or len(node) != size:
+            return False
+        if isinstance(node, tuple):
+            return all(isinstance(item, str) for item in node)
+        if all(type(item) is tuple and is_column(item) for item in node):
+            raise InputError(
+                f"accum_steps cannot tell which axis of a {size} x {size} list of strings holds the "
+                "examples. Pass pipeline.MicroBatches([...]) instead."
+            )
+        return not any(isinstance(leaf, Tensor | UserDict) for leaf in pytree.tree_leaves(node))
+
+    def cut(node: Any) -> Any:
+        if isinstance(node, UserDict):
+            return type(node)(pytree.tree_map(cut, node.data, is_leaf=is_column))
+        if isinstance(node, Tensor):
+            return node[start:stop] if node.ndim else node
+        rows = isinstance(node, np.ndarray) and node.shape[:1] == (size,)
+        return node[start:stop] if rows or is_column(node) else node
+
+    return pytree.tree_map(cut, tree, is_leaf=is_column)
 
 
 def even_bounds(size: int, parts: int) -> list[tuple[int, int]]:

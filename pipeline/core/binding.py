@@ -1,6 +1,8 @@
 """Runs a module on weights that live outside it, and leaves the module as it was."""
 
 import contextlib
+import dataclasses
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +34,9 @@ class Binding:
     slots: tuple[tuple[str, str], ...]
     """(path from the host, name in the state). Tied weights have one name and several paths."""
     frozen_names: frozenset[str]
+    parameter_names: frozenset[str]
+    recurrent_names: frozenset[str]
+    """The weights of recurrent layers, which cuDNN moves into one block of memory."""
     host: _Host = field(compare=False)
 
     def call(
@@ -47,13 +52,17 @@ class Binding:
     @contextlib.contextmanager
     def _mode(self, train: bool) -> Iterator[None]:
         # Recurrent layers keep a list of their weights, and any layer may cache one of the tracer's
-        # tensors; neither may outlive the call.
-        tracing = modes.is_tracing()
+        # tensors. Neither may outlive the call.
+        tracer = modes.tracer()
+        everything = tracer is not None and not tracer.restores_modules
         snapshots = [
             (module, _snapshot(module))
             for module in self.modules
-            if tracing or isinstance(module, nn.RNNBase)
+            if everything or isinstance(module, nn.RNNBase)
         ]
+        for module, _ in snapshots if tracer else ():
+            if isinstance(module, nn.RNNBase):  # On CUDA it reads addresses, which traced tensors lack.
+                vars(module)["flatten_parameters"] = lambda: None
         previous = [module.training for module in self.modules]
         _set_flags(self.modules, self.train_flags if train else [False] * len(self.modules))
         try:
@@ -66,6 +75,7 @@ class Binding:
 
 
 def bind(model: nn.Module, freeze: Sequence[str]) -> Binding:
+    """`freeze` holds the patterns of the parts that never train."""
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise InputError(
             f"Pass the module itself, not a {type(model).__name__}: the step reduces gradients on its own."
@@ -83,12 +93,35 @@ def bind(model: nn.Module, freeze: Sequence[str]) -> Binding:
         for members in (module.named_parameters, module.named_buffers)
         for path, weight in members(prefix, recurse=False, remove_duplicate=False)
     )
-    aliases = weight_aliases(model)
-    patterns.require_matches(freeze, aliases, "freeze")
-    frozen = frozenset(name for alias, name in aliases.items() if patterns.matches(alias, freeze))
+    frozen = select(model, freeze, "freeze")
     modules = tuple(model.modules())
-    flags = _train_flags(model, {id(weights[name]) for name in frozen})
-    return Binding(modules, flags, slots, frozen, _Host(model))
+    layers = [module for module in modules if isinstance(module, nn.RNNBase)]
+    recurrent = frozenset(name_of[id(weight)] for layer in layers for weight in layer.parameters())
+    parameters = frozenset(dict(model.named_parameters()))
+    binding = Binding(modules, _train_flags(model), slots, frozen, parameters, recurrent, _Host(model))
+    binding = with_parts_in_eval_mode(binding, frozenset())
+    _warn_of_pretrained_parts_in_eval_mode(binding)
+    return binding
+
+
+def with_parts_in_eval_mode(binding: Binding, held: frozenset[str]) -> Binding:
+    """The binding in which a module is in eval mode if all of its parameters are frozen or in `held`."""
+    model, names = binding.host.model, held | binding.frozen_names
+    weights = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    still = {id(weights[name]) for name in names}
+    flags = dict(zip(binding.modules, binding.train_flags, strict=True))
+    for module in binding.modules if still else ():
+        own: Sequence[Tensor] = [*module.parameters()] or [*module.buffers()]
+        if own and all(id(weight) in still for weight in own):
+            flags.update(dict.fromkeys(module.modules(), False))
+    return dataclasses.replace(binding, train_flags=tuple(flags.values()))
+
+
+def select(model: nn.Module, wanted: Sequence[str], purpose: str) -> frozenset[str]:
+    """The state's names of the weights that the patterns match by any of their paths."""
+    aliases = weight_aliases(model)
+    patterns.require_matches(wanted, aliases, purpose)
+    return frozenset(name for alias, name in aliases.items() if patterns.matches(alias, wanted))
 
 
 def weight_aliases(model: nn.Module) -> dict[str, str]:
@@ -98,23 +131,34 @@ def weight_aliases(model: nn.Module) -> dict[str, str]:
     return {alias: first.setdefault(id(weight), alias) for alias, weight in members}
 
 
-def _train_flags(model: nn.Module, frozen_ids: set[int]) -> tuple[bool, ...]:
-    """The flags that `model.train()` sets, except under modules whose parameters are all frozen."""
+def _train_flags(model: nn.Module) -> tuple[bool, ...]:
+    """The flags that `model.train()` sets. Under a root in train mode, a part in eval mode stays so."""
     modules = list(model.modules())
     previous = [module.training for module in modules]
     model.train()
-    flags = {module: module.training for module in modules}
+    flags = [module.training for module in modules]
     _set_flags(modules, previous)
-    for module in modules if frozen_ids else ():
-        weights: Sequence[Tensor] = [*module.parameters()] or [*module.buffers()]
-        if weights and all(id(weight) in frozen_ids for weight in weights):
-            flags.update(dict.fromkeys(module.modules(), False))
-    return tuple(flags.values())
+    return tuple(flag and (was or not model.training) for flag, was in zip(flags, previous, strict=True))
+
+
+def _warn_of_pretrained_parts_in_eval_mode(binding: Binding) -> None:
+    """`from_pretrained` returns a model in eval mode, which is seldom what its user chose for training."""
+    model = binding.host.model
+    for path, module in model.named_modules() if model.training else ():
+        if hasattr(type(module), "from_pretrained") and not any(part.training for part in module.modules()):
+            named = module.named_parameters(path)
+            if any(param.requires_grad and name not in binding.frozen_names for name, param in named):
+                warnings.warn(
+                    f"{path} is in eval mode, as from_pretrained leaves it, so it trains without dropout or "
+                    "gradient checkpointing. Call .train() on it if that is not what you want.",
+                    stacklevel=4,
+                )
+                return
 
 
 def _set_flags(modules: Sequence[nn.Module], flags: Sequence[bool]) -> None:
     for module, flag in zip(modules, flags, strict=True):
-        vars(module)["training"] = flag  # Module.__setattr__ would cost more than a small layer's forward.
+        vars(module)["training"] = flag  # Module.__setattr__ takes longer than a small layer does.
 
 
 def _snapshot(module: nn.Module) -> Mapping[str, Any]:

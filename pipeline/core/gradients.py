@@ -1,38 +1,78 @@
 """The first half of a training step: loss and gradients over all micro-batches and processes."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pipeline.core import carry as carries
-from pipeline.core import losses, modes, parallel, precision, sync_batchnorm
+from pipeline.core import loss_state, losses, modes, parallel, patterns, precision, sync_batchnorm, unfreezing
 from pipeline.core.batches import leading_size, micro_batches, take_rows
+from pipeline.core.binding import Binding
 from pipeline.core.errors import InputError
 from pipeline.core.state import TrainState
 from pipeline.core.task import Batch
+from pipeline.core.weight_writes import WriteWatch
 
 Grads = dict[str, Tensor]
 Aux = dict[str, Any]
 
 
-def compute_grads(state: TrainState, batch: Batch) -> tuple[Grads, Aux]:
+@dataclass(frozen=True)
+class _Objective:
+    """The loss of one update, as a function of the parameters."""
+
+    loss_fn: Callable[..., Any]
+    binding: Binding
+    parts: Sequence[Batch]
+    counts: Sequence[losses.Counts]
+    totals: losses.Counts
+
+
+def compute_grads(
+    state: TrainState,
+    batch: Batch,
+    *,
+    loss_fn: Callable[..., Any] | None = None,
+    wrt: str | Sequence[str] | None = None,
+) -> tuple[Grads, Aux]:
     """The gradients of the whole update's loss, and what `apply_grads` needs besides.
 
     The gradients are keyed as `state.params`, free of the loss scale, not yet clipped, and equal on
-    all processes. A parameter that the loss does not use gets zeros.
+    all processes. A parameter that the loss does not use gets zeros. Two calls with the same state make
+    the same random draws.
+
+    Args:
+        state: It is only read.
+        batch: A tree of tensors, or `MicroBatches`.
+        loss_fn: Replaces the task's loss, and takes the same arguments.
+        wrt: Name patterns of the parameters to differentiate. By default, all that train.
     """
     state.require_live()
     settings = state.settings
+    params, stage = state.params, unfreezing.stage_at(settings.stages, state.step)
+    if wrt is not None:
+        params = {name: params[name] for name in _selected(patterns.as_patterns(wrt), tuple(params))}
+    if stage:
+        params = {name: param for name, param in params.items() if name not in stage.held}
     parts = micro_batches(batch, settings.accum_steps)
     with_empty = settings.guards.max_empty_share is not None
-    with state.seeded("train"), torch.enable_grad(), _batchnorm_mode(state):
+    with (
+        state.seeded("train"),
+        torch.enable_grad(),
+        precision.without_callers_autocast(state.device),
+        _batchnorm_mode(state),
+    ):
         counts = [losses.count(state.task, part, with_empty) for part in parts]
         totals = losses.total_counts(counts, settings.parallel.size, state.device)
+        binding = stage.binding if stage else settings.binding
+        objective = _Objective(loss_fn or state.task.loss_fn, binding, parts, counts, totals)
         differentiate = _with_func_grad if modes.is_transformed() else _with_backward
-        grads, aux = differentiate(state, parts, counts, totals)
+        grads, aux = differentiate(state, params, objective)
     if settings.parallel.size > 1:
         grads, aux = _reduce(grads, aux)
     if state.loss_scale:
@@ -42,13 +82,19 @@ def compute_grads(state: TrainState, batch: Batch) -> tuple[Grads, Aux]:
     return grads, aux
 
 
-def _with_backward(
-    state: TrainState, parts: Sequence[Batch], counts: Sequence[losses.Counts], totals: losses.Counts
-) -> tuple[Grads, Aux]:
+@functools.lru_cache(maxsize=32)
+def _selected(wrt: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
+    if not wrt:
+        raise InputError("wrt is empty. Leave it out to differentiate all parameters.")
+    patterns.require_matches(wrt, names, "wrt")
+    return [name for name in names if patterns.matches(name, wrt)]
+
+
+def _with_backward(state: TrainState, params: Grads, objective: _Objective) -> tuple[Grads, Aux]:
     # Unlike torch.func.grad, `backward` on detached leaves takes activation checkpointing and old-style
     # autograd Functions, and it frees each micro-batch's graph before the next one is built.
-    leaves = {name: param.detach().requires_grad_() for name, param in state.params.items()}
-    _, aux = _run_model(state, leaves, parts, counts, totals, backward=True)
+    leaves = {name: param.detach().requires_grad_() for name, param in params.items()}
+    _, aux = _run_model(state, leaves, objective, backward=True)
     grads = {}
     for name, leaf in leaves.items():
         grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
@@ -56,67 +102,55 @@ def _with_backward(
     return grads, aux
 
 
-def _with_func_grad(
-    state: TrainState, parts: Sequence[Batch], counts: Sequence[losses.Counts], totals: losses.Counts
-) -> tuple[Grads, Aux]:
-    def objective(params: Grads) -> tuple[Tensor, Aux]:
-        return _run_model(state, params, parts, counts, totals, backward=False)
-
-    return torch.func.grad(objective, has_aux=True)(state.params)
+def _with_func_grad(state: TrainState, params: Grads, objective: _Objective) -> tuple[Grads, Aux]:
+    return torch.func.grad(lambda at: _run_model(state, at, objective, backward=False), has_aux=True)(params)
 
 
-def _run_model(
-    state: TrainState,
-    params: dict[str, Tensor],
-    parts: Sequence[Batch],
-    counts: Sequence[losses.Counts],
-    totals: losses.Counts,
-    backward: bool,
-) -> tuple[Tensor, Aux]:
+def _run_model(state: TrainState, params: Grads, objective: _Objective, backward: bool) -> tuple[Tensor, Aux]:
     """The scaled loss and the aux; with `backward`, gradients accumulate on `params`."""
-    task, recurrence = state.task, state.task.recurrence
+    loss_fn, binding = loss_state.with_state(objective.loss_fn, state), objective.binding
+    strict = objective.loss_fn is state.task.loss_fn  # Another loss need not return all that the task counts.
 
     def run(model: nn.Module) -> tuple[Tensor, Aux]:
         metrics: dict[str, Tensor] = {}
-        objectives, new_carries = [], []
-        for part, part_counts, arguments in zip(parts, counts, _carry_arguments(state, parts), strict=True):
+        scaled, new_carries = [], []
+        carry_arguments = _carry_arguments(state, objective.parts)
+        for part, counts, arguments in zip(objective.parts, objective.counts, carry_arguments, strict=True):
             with precision.autocast(state.settings.precision, state.device):
-                values = losses.read_loss(task.loss_fn(model, part, *arguments))
-            shares = losses.shares(values, part_counts, totals)
-            objective = shares["loss"] * state.loss_scale["scale"] if state.loss_scale else shares["loss"]
+                values = losses.read_loss(loss_fn(model, part, *arguments))
+            shares = losses.shares(values, counts, objective.totals, strict=strict)
+            scaled.append(shares["loss"] * state.loss_scale["scale"] if state.loss_scale else shares["loss"])
             # Activation checkpointing recomputes in here, while the state's weights are still in place.
-            if backward:
-                _backward(objective, list(params.values()))
+            if backward and params:
+                _backward(scaled[-1], list(params.values()))
             for name, share in shares.items():
                 metrics[name] = metrics[name] + share.detach() if name in metrics else share.detach().clone()
-            objectives.append(objective)
             new_carries.append(values.carry)
-        carry = carries.join(new_carries, like=state.carry) if recurrence else {}
-        return objectives[0] if backward else torch.stack(objectives).sum(), {
-            "metrics": metrics,
-            "carry": carry,
-        }
+        carry = carries.join(new_carries, like=state.carry) if state.task.recurrence else {}
+        return scaled[0] if backward else torch.stack(scaled).sum(), {"metrics": metrics, "carry": carry}
 
     buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
-    (objective, aux), assigned = state.settings.binding.call(
-        {**state.frozen, **params, **buffers}, run, train=True
+    # The others are detached so that nothing the model does to a tensor object reaches the state's own.
+    others = {} if len(params) == len(state.params) else {n: p.detach() for n, p in state.params.items()}
+    watch = WriteWatch(
+        state.frozen, others | params, binding.recurrent_names if state.device.type == "cuda" else ()
     )
-    return objective, {
-        **aux,
-        "buffers": {name: assigned.get(name, buffers[name]).detach() for name in buffers},
-    }
+    with loss_state.running("training"):
+        (loss, aux), assigned = binding.call(watch.weights | buffers, run, train=True)
+    watch.check((assigned.keys() & binding.parameter_names) - buffers.keys())
+    return loss, {**aux, "buffers": {name: assigned.get(name, buffers[name]).detach() for name in buffers}}
 
 
 def _backward(objective: Tensor, leaves: list[Tensor]) -> None:
     if not objective.requires_grad:
         raise InputError("The loss does not depend on any trainable parameter. Is it detached?")
-    # Naming the inputs keeps the tracer's tensors out of the `.grad` of, say, a teacher in a closure.
+    # Without named inputs, a traced tensor would end up in the `.grad` of, say, a teacher in a closure.
     named = modes.is_tracing() and not _has_reentrant_checkpoint(objective)
     objective.backward(inputs=leaves if named else None)
 
 
 def _has_reentrant_checkpoint(objective: Tensor) -> bool:
-    """That kind hides its parameters from the graph, and refuses named inputs."""
+    """A reentrant checkpoint hides its parameters from autograd's graph, and refuses named inputs."""
     pending, seen = [objective.grad_fn], set()
     while pending:
         node = pending.pop()
@@ -151,7 +185,7 @@ def _batchnorm_mode(state: TrainState) -> contextlib.AbstractContextManager[None
 
 
 def _reduce(grads: Grads, aux: Aux) -> tuple[Grads, Aux]:
-    """Sums gradients and metrics, which already hold the global division. All keep rank 0's buffers."""
+    """Sums gradients and metrics, which the global counts already divide. Buffers are rank 0's."""
     metrics, buffers = aux["metrics"], aux["buffers"]
     summed = iter(parallel.sum_all([*grads.values(), *metrics.values()]))
     grads = {name: next(summed) for name in grads}

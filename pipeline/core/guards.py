@@ -1,5 +1,6 @@
 """Decides on the device whether an update is applied, and counts those that are not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -24,22 +25,22 @@ class Guards:
 
 
 def init_counters(device: torch.device) -> dict[str, Tensor]:
-    """Skipped steps in all and by reason, and the present run of non-finite or too large ones."""
+    """Skipped steps, in all and by reason. "streak" counts the non-finite or too large ones in a row."""
     return {key: torch.zeros((), dtype=torch.int32, device=device) for key in ("skipped", *REASONS, "streak")}
 
 
-def judge_(
+def should_apply_(
     guards: Guards,
     counters: dict[str, Tensor],
     loss_scale: dict[str, Tensor],
     *,
-    count: Tensor,
+    step: Callable[[], Tensor],
     loss: Tensor,
     grad_norm: Tensor,
     empty_share: Tensor | None,
 ) -> Tensor:
     """Returns whether to apply the update; overwrites `counters` and `loss_scale`."""
-    apply = torch.ones_like(count, dtype=torch.bool)
+    apply = torch.ones_like(counters["streak"], dtype=torch.bool)
     faults: dict[str, Tensor] = {}  # A step is counted under the first fault that it has.
     if empty_share is not None:
         faults["empty"] = empty_share > (guards.max_empty_share or 0.0)
@@ -49,9 +50,7 @@ def judge_(
     if guards.nonfinite or loss_scale:
         faults["nonfinite"] = ~(loss + grad_norm).isfinite()
     if guards.max_loss is not None:
-        faults["too_large"] = (loss > guards.max_loss) & (
-            count + counters["skipped"] >= guards.max_loss_after
-        )
+        faults["too_large"] = (loss > guards.max_loss) & (step() >= guards.max_loss_after)
     if not faults:
         return apply
     streak = counters["streak"]
@@ -67,3 +66,14 @@ def judge_(
     if loss_scale:
         precision.adjust_loss_scale_(loss_scale, faults["overflow"], apply)
     return apply
+
+
+def counted_once(before: dict[str, Tensor], after: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The counters after a step of several updates, which counts as skipped once if any of them was."""
+    skipped = after["skipped"] > before["skipped"]
+    counters, uncounted = {"skipped": before["skipped"] + skipped}, skipped
+    faults = {reason: after[reason] > before[reason] for reason in REASONS}
+    for reason, fault in faults.items():
+        counters[reason] = before[reason] + (fault & uncounted)
+        uncounted = uncounted & ~fault
+    return counters | {"streak": (before["streak"] + (faults["nonfinite"] | faults["too_large"])) * skipped}

@@ -19,12 +19,21 @@ _LIBRARY = torch.library.Library("purestep", "DEF")
 _PART_ELEMENTS = 2**18
 
 
-def operator(*mutated: str, fake: Callable[..., Any] = lambda *_: None) -> Callable[[Kernel], Kernel]:
-    """Makes a function one node of a traced step. `fake` gives the shapes of its results."""
+def operator(
+    *mutated: str, fake: Callable[..., Any] = lambda *_: None, on_host: bool = False
+) -> Callable[[Kernel], Kernel]:
+    """Makes a function one node of a traced step.
+
+    Args:
+        mutated: The arguments that it overwrites.
+        fake: Gives the shapes of its results.
+        on_host: It reads values in Python, so a CUDA graph cannot replay it.
+    """
 
     def register(kernel: Kernel) -> Kernel:
         name = kernel.__name__
-        _LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=mutated))
+        tags = (torch.Tag.cudagraph_unsafe,) if on_host else ()
+        _LIBRARY.define(name + torch.library.infer_schema(kernel, mutates_args=mutated), tags=tags)
         _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
         torch.library.register_fake(f"purestep::{name}", fake, lib=_LIBRARY)
         traced = getattr(torch.ops.purestep, name).default
@@ -71,7 +80,7 @@ def sgd_(
                 direction = direction + momentum * moment if nesterov else moment
                 _assign_(trace[index], moment, apply)
             _assign_(param, param - lr * direction, apply)
-    elif not lr.is_cpu or apply:
+    elif not _reads_are_free(lr) or apply:
         for part in _parts(params):
             scaled, options = _fused_arguments(params[part], grads[part], lr, decay, clip, apply, False)
             options.update(momentum=momentum, dampening=0.0, nesterov=nesterov, is_first_step=False)
@@ -108,7 +117,17 @@ def adam_(
                 _assign_(nu_max[index], second, apply)
             direction = first / (1 - beta1**time) / ((second / (1 - beta2 ** time.double())).sqrt() + eps)
             _assign_(param, param - lr * _decayed(direction, param, decay if decoupled else None), apply)
-    elif not lr.is_cpu or apply:
+    elif decoupled and decay is not None and not _reads_are_free(lr) and params[0].itemsize < 4:
+        # As a step of its own in 16 bits, the decay would be rounded away. So round only once, at the end.
+        trees = (params, grads, mu, nu, nu_max)
+        for index in range(len(params)):
+            wide = [[tensor.float() for tensor in tree[index : index + 1]] for tree in trees]
+            arguments: list[Any] = [*wide, count, lr, decay, clip, apply, beta1, beta2, eps, decoupled]
+            adam_(*arguments)
+            for tree, result in zip(trees, wide, strict=True):
+                if result and tree is not grads:
+                    tree[index].copy_(result[0])
+    elif not _reads_are_free(lr) or apply:
         fused = torch._fused_adamw_ if decoupled else torch._fused_adam_
         for part in _parts(params):
             scaled, options = _fused_arguments(params[part], grads[part], lr, decay, clip, apply, decoupled)
@@ -136,6 +155,10 @@ def copy_if_(targets: list[Tensor], values: list[Tensor], apply: Tensor) -> None
             _assign_(target, value, apply)
     elif apply:
         torch._foreach_copy_(targets, values)
+
+
+def _reads_are_free(scalar: Tensor) -> bool:
+    return scalar.is_cpu
 
 
 def _assign_(target: Tensor, value: Tensor, apply: Tensor) -> None:
@@ -178,13 +201,13 @@ def _fused_arguments(
     ]
     if clip is not None and (not clip.is_cpu or float(clip) != 1):
         grads = list(torch._foreach_mul(grads, clip))
-    if lr.is_cpu:
+    if _reads_are_free(lr):
         return grads, {
             "lr": float(lr),
             "weight_decay": 0.0 if decay is None else float(decay),
             "maximize": False,
         }
-    # They also take the decay only as a host number, so on a device it is applied here.
+    # The fused kernels take the decay only as a Python number, so on a device it is applied here.
     if decay is not None and decoupled:
         torch._foreach_mul_(params, torch.where(apply, 1 - lr * decay, 1))
     elif decay is not None:

@@ -71,10 +71,13 @@ def total_counts(parts: Sequence[Counts], processes: int, device: torch.device) 
     return dict(zip(totals, parallel.sum_one(torch.stack(local)).unbind(), strict=True))
 
 
-def shares(values: Values, counts: Counts, totals: Counts) -> dict[str, Tensor]:
-    """This micro-batch's part of "loss", of each term and of each metric; the parts add up to the means."""
+def shares(values: Values, counts: Counts, totals: Counts, *, strict: bool = True) -> dict[str, Tensor]:
+    """This micro-batch's part of "loss", of each term and of each metric; the parts add up to the means.
+
+    With `strict`, each count must belong to a term or a metric.
+    """
     named = {**values.terms, **values.metrics}
-    if unknown := counts.keys() - named.keys() - {EXAMPLES, EMPTY}:
+    if strict and (unknown := counts.keys() - named.keys() - {EXAMPLES, EMPTY}):
         raise InputError(f"count_fn counts {listed(sorted(unknown))}, but loss_fn returns {listed(named)}.")
     parts = {}
     for name, value in named.items():

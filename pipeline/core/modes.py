@@ -3,18 +3,40 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-
-_TRACING = contextvars.ContextVar("tracing", default=False)
+from torch import Tensor
 
 
 class UntraceableError(Exception):
     """A graph of this step would not compute what the step computes."""
 
 
+class Tracer:
+    """What a step asks of the tracer, because traced tensors have no values. `jit` has its own subclass."""
+
+    restores_modules = False
+    """Whether the tracer itself undoes what a traced call writes into the model's Python attributes."""
+
+    def stream(self, parts: tuple[Any, ...]) -> contextlib.AbstractContextManager[None]:
+        """Marks the draws that an uncompiled step would seed from `parts`."""
+        return contextlib.nullcontext()
+
+    def step_number(self, step: Tensor) -> int:
+        """The value of `state.step`, which decides the parts that `unfreeze_at` still holds."""
+        raise UntraceableError("unfreeze_at changes the step as it goes")
+
+
+_TRACER: contextvars.ContextVar[Tracer | None] = contextvars.ContextVar("tracer", default=None)
+
+
+def tracer() -> Tracer | None:
+    return _TRACER.get()
+
+
 def is_tracing() -> bool:
-    return _TRACING.get()
+    return _TRACER.get() is not None
 
 
 def is_transformed() -> bool:
@@ -22,9 +44,9 @@ def is_transformed() -> bool:
 
 
 @contextlib.contextmanager
-def tracing() -> Iterator[None]:
-    token = _TRACING.set(True)
+def tracing(tracer: Tracer | None = None) -> Iterator[None]:
+    token = _TRACER.set(tracer or Tracer())
     try:
         yield
     finally:
-        _TRACING.reset(token)
+        _TRACER.reset(token)

@@ -1,20 +1,21 @@
 """SGD, Adam, AMSGrad and AdamW: torch.optim's arithmetic, with state under Optax's names."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pipeline.core import kernels, patterns
 from pipeline.core.errors import InputError
-from pipeline.core.schedules import Schedule
+from pipeline.core.schedules import Schedule, on_tensors
 
 __all__ = ["Group", "Optimizer", "adam", "adamw", "sgd"]
 
 OptState = dict[str, Any]
+SlotFn = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 DecayMask = Callable[[str, Tensor], bool]
 
 
@@ -34,13 +35,18 @@ class ParamGroup:
     names: tuple[str, ...]
     lr_scale: float
     decay_scale: float
+    start: int = 0
+    """The step from which they train. Adam counts the updates of a late group separately."""
 
 
 @dataclass(frozen=True)
 class Optimizer:
-    """An update rule. Build one with `sgd`, `adam` or `adamw`."""
+    """An update rule. Build one with a function of `pipeline.optim`.
 
-    name: Literal["sgd", "adam", "adamw"]
+    This class is SGD, Adam and AdamW. Its subclasses wrap other libraries' rules, or combine several.
+    """
+
+    name: str
     lr: float | Schedule
     weight_decay: float = 0.0
     clip_norm: float | None = None
@@ -57,6 +63,10 @@ class Optimizer:
     def __post_init__(self) -> None:
         object.__setattr__(self, "groups", tuple(self.groups))
         object.__setattr__(self, "betas", tuple(self.betas))
+        for key in ("lr", "schedule", "decay_schedule"):
+            object.__setattr__(self, key, on_tensors(getattr(self, key)))
+        if type(self) is Optimizer and self.name not in ("sgd", "adam", "adamw"):
+            raise InputError(f"name must be sgd, adam or adamw, not {self.name!r}. See optim.from_torch.")
         numbers = {
             "lr": self.lr,
             "weight_decay": self.weight_decay,
@@ -76,9 +86,49 @@ class Optimizer:
     @property
     def slots(self) -> tuple[str, ...]:
         """The entries of the optimizer state that hold a tensor for each parameter."""
-        if self.name == "sgd":
-            return ("trace",) if self.momentum else ()
-        return ("mu", "nu", "nu_max") if self.amsgrad else ("mu", "nu")
+        if self.name in ("adam", "adamw"):
+            return ("mu", "nu", "nu_max") if self.amsgrad else ("mu", "nu")
+        return ("trace",) if self.momentum else ()
+
+    def start(
+        self, params: Mapping[str, Tensor], shares: Mapping[str, Tensor] | None, starts: Mapping[str, int]
+    ) -> tuple[OptState, tuple[Any, ...]]:
+        """The first optimizer state, and the `groups` argument of `update_`.
+
+        Args:
+            params: The trained parameters.
+            shares: This process's share of each, if the state is sharded.
+            starts: The step from which each late parameter trains.
+        """
+        groups = tuple(
+            replace(group, names=tuple(n for n in group.names if starts.get(n, 0) == start), start=start)
+            for group in self.param_groups(params)
+            for start in sorted({starts.get(name, 0) for name in group.names})
+        )
+        opt_state = self.init(shares or params)
+        if late := {str(group.start): opt_state["count"].clone() for group in groups if group.start}:
+            opt_state["late_counts"] = late
+        return opt_state, groups
+
+    def require_matches(self, names: Collection[str]) -> None:
+        """Refuses a pattern of this optimizer that matches none of the model's parameter `names`."""
+        patterns.require_matches([group.pattern for group in self.groups], names, "optimizer group")
+
+    def require_elementwise(self) -> None:
+        """Refuses sharding if the rule would not compute the same on flat pieces of the parameters."""
+
+    def map_slots(self, fn: SlotFn, opt_state: OptState, groups: Sequence[Any]) -> OptState:
+        """`opt_state` with `fn` applied to each dict of tensors that are shaped as their parameters."""
+        return {**opt_state, **{slot: fn(opt_state[slot]) for slot in self.slots}}
+
+    def counts(self, opt_state: OptState) -> list[Tensor]:
+        """Every count of updates in `opt_state`."""
+        return [opt_state["count"], *opt_state.get("late_counts", {}).values()]
+
+    def sharing_a_count(self, groups: Sequence[Any]) -> list[set[str]]:
+        """The sets of parameters for which Adam corrects its bias by one count."""
+        starts = {group.start for group in groups} if "mu" in self.slots else set()
+        return [{name for group in groups if group.start == at for name in group.names} for at in starts]
 
     def init(self, params: Mapping[str, Tensor]) -> OptState:
         first = next(iter(params.values()))
@@ -124,18 +174,42 @@ class Optimizer:
         params: Mapping[str, Tensor],
         grads: Mapping[str, Tensor],
         opt_state: OptState,
-        groups: Sequence[ParamGroup],
+        groups: Sequence[Any],
         grad_norm: Tensor,
         apply: Tensor,
     ) -> dict[str, Tensor]:
-        """Overwrites `params` and `opt_state` if `apply` holds, and returns the rates it used."""
+        """If `apply` holds, overwrites the `params` in `grads` and their `opt_state`. Returns the rates."""
         lr, decay = self.rates(opt_state)
         clip = None
         if self.clip_norm is not None:
             clip = (opt_state["hyperparams"]["clip_norm"] / (grad_norm + 1e-6)).clamp(max=1)
+        if grads:
+            self._apply_(params, grads, opt_state, groups, lr, decay, clip, apply)
+        opt_state["count"].add_(apply)
+        return {"lr": lr, "weight_decay": decay}
+
+    def _apply_(
+        self,
+        params: Mapping[str, Tensor],
+        grads: Mapping[str, Tensor],
+        opt_state: OptState,
+        groups: Sequence[Any],
+        lr: Tensor,
+        decay: Tensor,
+        clip: Tensor | None,
+        apply: Tensor,
+    ) -> None:
+        """The rule itself. `clip` is the factor on the gradients."""
+        late_counts = {}
         for group in groups:
+            names = group.names if len(grads) == len(params) else [n for n in group.names if n in grads]
+            if not names:
+                continue
+            count = opt_state["count"]
+            if group.start:
+                count = late_counts[group.start] = opt_state["late_counts"][str(group.start)]
             trees = [params, grads, *(opt_state[slot] for slot in self.slots)]
-            weights, gradients, *moments = ([_real(tree[name]) for name in group.names] for tree in trees)
+            weights, gradients, *moments = ([_real(tree[name]) for name in names] for tree in trees)
             group_lr = lr if group.lr_scale == 1 else lr * group.lr_scale
             scalars = (group_lr, decay * group.decay_scale if group.decay_scale else None, clip, apply)
             if self.name == "sgd":
@@ -144,9 +218,9 @@ class Optimizer:
             else:
                 mu, nu, nu_max = moments[0], moments[1], moments[2] if self.amsgrad else []
                 rule = (*self.betas, self.eps, self.name == "adamw")
-                kernels.adam_(weights, gradients, mu, nu, nu_max, opt_state["count"], *scalars, *rule)
-        opt_state["count"].add_(apply)
-        return {"lr": lr, "weight_decay": decay}
+                kernels.adam_(weights, gradients, mu, nu, nu_max, count, *scalars, *rule)
+        for count in late_counts.values():
+            count.add_(apply)
 
 
 def sgd(
@@ -164,7 +238,9 @@ def sgd(
     """`torch.optim.SGD`: trace = momentum * trace + grad + weight_decay * param; param -= lr * trace.
 
     Args:
-        lr: A number, or a function of the count of applied updates, which is a tensor.
+        lr: A number, or a function of the count of applied updates, which is a tensor. An Optax
+            schedule serves too.
+        momentum, weight_decay, nesterov: As in torch.
         clip_norm: The largest global gradient norm, as in `torch.nn.utils.clip_grad_norm_`.
         schedule: A function of the count that multiplies the rate.
         decay_schedule: A function of the count that multiplies the weight decay.

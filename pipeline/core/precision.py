@@ -1,6 +1,7 @@
 """Mixed precision, and float16's dynamic loss scale."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,7 +15,35 @@ GROWTH_INTERVAL = 2000
 
 def autocast(precision: str, device: torch.device) -> contextlib.AbstractContextManager[Any]:
     dtype = DTYPES[precision]
-    return contextlib.nullcontext() if dtype is None else torch.autocast(device.type, dtype)
+    if dtype is None:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, dtype, cache_enabled=True)
+
+
+def without_callers_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Only the state's precision decides a step's arithmetic, even when the caller is inside `autocast`."""
+    if not torch._C._is_any_autocast_enabled():
+        return contextlib.nullcontext()
+    return _autocast_off(device.type)
+
+
+@contextlib.contextmanager
+def _autocast_off(device_type: str) -> Iterator[None]:
+    with torch.autocast("cpu", enabled=False), torch.autocast(device_type, enabled=False):
+        # Autocast forgets the weights that it has cast only on leaving its outermost block.
+        depth = torch.autocast_increment_nesting()
+        for _ in range(depth):
+            torch.autocast_decrement_nesting()
+        try:
+            yield
+        finally:
+            for _ in range(depth - 1):
+                torch.autocast_increment_nesting()
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """A 16-bit tensor in float32, where small changes are not lost to rounding. Any other as it is."""
+    return tensor.float() if tensor.itemsize < 4 and tensor.is_floating_point() else tensor
 
 
 def init_loss_scale(precision: str, device: torch.device) -> dict[str, Tensor]:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from pipeline.core import shards
@@ -17,9 +16,7 @@ def gather_state(state: TrainState) -> TrainState:
         return state
 
     def join(shares: dict[str, Tensor]) -> dict[str, Tensor]:
-        wholes = {name: torch.empty_like(state.params[name]) for name in shares}
-        shards.join_into(wholes, shares, group)
-        return wholes
+        return shards.joined(shares, state.params, group)
 
     return _convert(state, join, sharded=False)
 
@@ -29,17 +26,17 @@ def shard_state(state: TrainState) -> TrainState:
     group = state.settings.parallel
     if group.sharded or group.size == 1:
         return state
+    state.optimizer.require_elementwise()
     return _convert(state, lambda tensors: shards.take(tensors, group), sharded=True)
 
 
 def _convert(
     state: TrainState, convert: Callable[[dict[str, Tensor]], dict[str, Tensor]], sharded: bool
 ) -> TrainState:
-    moments = {slot: convert(state.opt_state[slot]) for slot in state.optimizer.slots}
     averages = convert({name: state.ema[name] for name in state.params}) if state.ema else {}
     group = dataclasses.replace(state.settings.parallel, shard_optimizer=sharded)
     return state.replace(
-        opt_state={**state.opt_state, **moments},
+        opt_state=state.optimizer.map_slots(convert, state.opt_state, state.settings.param_groups),
         ema={**state.ema, **averages},
         settings=dataclasses.replace(state.settings, parallel=group),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from pipeline.core import parallel
@@ -26,6 +27,15 @@ def _shares(tensors: list[Tensor], rank: int, size: int) -> list[Tensor]:
         own = tensor.reshape(-1)[rank * len(share) : (rank + 1) * len(share)]
         share[: len(own)], share[len(own) :] = own, 0
     return shares
+
+
+def joined(
+    shares: Mapping[str, Tensor], like: Mapping[str, Tensor], group: DataParallel
+) -> dict[str, Tensor]:
+    """The whole tensors, laid out as in `like`. Every process must call it."""
+    wholes = {name: torch.empty_like(like[name], dtype=share.dtype) for name, share in shares.items()}
+    join_into(wholes, shares, group)
+    return wholes
 
 
 def join_into(wholes: Mapping[str, Tensor], shares: Mapping[str, Tensor], group: DataParallel) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +11,18 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from pipeline.core import guards as guarding
-from pipeline.core import modes, patterns, rng, shards
 from pipeline.core import parallel as collectives
+from pipeline.core import patterns, rng, shards, unfreezing
 from pipeline.core import precision as precisions
 from pipeline.core.batches import map_tensors
-from pipeline.core.binding import Binding, bind
+from pipeline.core.binding import Binding, bind, select
 from pipeline.core.errors import InputError
 from pipeline.core.guards import Guards
-from pipeline.core.optim import Optimizer, OptState, ParamGroup
+from pipeline.core.optim import Optimizer, OptState
 from pipeline.core.parallel import DataParallel
+from pipeline.core.progress import Progress
 from pipeline.core.task import Task
+from pipeline.core.unfreezing import Stage
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,15 @@ class StepSettings:
     """What `init_state` fixed about the step."""
 
     binding: Binding
-    param_groups: tuple[ParamGroup, ...]
+    param_groups: tuple[Any, ...]
+    """What `Optimizer.start` worked out about the parameters."""
     precision: str
     accum_steps: int
     guards: Guards
     parallel: DataParallel
+    stages: tuple[Stage, ...] = ()
+    progress: Progress | None = dataclasses.field(default=None, compare=False)
+    """Set only during a call of `steps.one_step`."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,7 +52,7 @@ class TrainState:
     buffers: dict[str, Tensor]
     opt_state: OptState
     ema: dict[str, Tensor]
-    """Moving averages of `params` and `buffers`, under the same names."""
+    """Moving averages of `params` and `buffers`, under the same names and in at least float32."""
     loss_scale: dict[str, Tensor]
     counters: dict[str, Tensor]
     carry: Any
@@ -80,13 +86,11 @@ class TrainState:
 
     def seeded(self, stream: str) -> contextlib.AbstractContextManager[None]:
         """Makes torch's randomness a function of the stream's name, the seed, the step and the rank."""
-        if modes.is_tracing():  # `jit` seeds around the graph.
-            return contextlib.nullcontext()
-        keys = [self.rng, self.step]
-        if modes.is_transformed():
-            keys = [torch.func.debug_unwrap(key).sum() for key in keys]
-        seed = rng.derive_seed(stream, *map(int, keys), self.settings.parallel.rank)
-        return rng.seeded(seed, self.device)
+        progress = self.settings.progress
+        later_update = [len(progress.updated)] if progress and progress.updated else []
+        return rng.stream(
+            self.device, stream, self.rng, self.step, self.settings.parallel.rank, *later_update
+        )
 
     def require_live(self) -> None:
         if "consumed" in vars(self):
@@ -139,10 +143,13 @@ def init_state(
     batch_size: int | None = None,
     parallel: DataParallel | None = None,
     donate: bool = False,
+    unfreeze_at: Mapping[str, int] | None = None,
 ) -> TrainState:
     """The state at step 0, with a copy of the module's present weights.
 
     Args:
+        task: The model and its loss. A part of the model that is in eval mode stays so, unless all are.
+        optimizer: One of `pipeline.optim`.
         seed: Selects dropout and other randomness in the steps, not the initial weights.
         device: By default, that of the module's first parameter.
         precision: "fp32", "bf16" or "fp16". The last two autocast; weights keep their dtype.
@@ -154,18 +161,19 @@ def init_state(
         batch_size: Rows of the carry on this process; only a recurrent task needs it.
         parallel: By default, torch.distributed's group if there is one. All start from rank 0's weights.
         donate: Takes the module's own tensors instead of copying them, so donating steps change the module.
+        unfreeze_at: Pattern -> step. Such a part is frozen and in eval mode until that step, then trains.
     """
     guards, parallel = guards or Guards(), parallel or DataParallel.current()
     _check_options(task, optimizer, precision, accum_steps, ema_decay, guards, batch_size)
     binding = bind(task.model, (*patterns.as_patterns(task.freeze), *patterns.as_patterns(freeze)))
     module_params, module_buffers = dict(task.model.named_parameters()), dict(task.model.named_buffers())
-    trainable = [
-        name for name, p in module_params.items() if p.requires_grad and name not in binding.frozen_names
-    ]
+    mutable = select(task.model, patterns.as_patterns(task.mutable), "mutable")
+    untrained = binding.frozen_names | mutable
+    trainable = [name for name, p in module_params.items() if p.requires_grad and name not in untrained]
     if not trainable:
         raise InputError("The model has nothing to train: it has no parameters, or all are frozen.")
-    # A group may name a part that is frozen for now.
-    patterns.require_matches([group.pattern for group in optimizer.groups], module_params, "optimizer group")
+    optimizer.require_matches(module_params)  # A pattern may name a part that is frozen.
+    starts = unfreezing.first_steps(binding, unfreeze_at or {}, set(trainable))
     device = torch.empty(0, device=device or module_params[trainable[0]].device).device
 
     weights = {
@@ -176,15 +184,16 @@ def init_state(
         for weight in weights.values():
             weight.copy_(collectives.from_first([weight])[0])
     params = {name: weights.pop(name) for name in trainable}
-    buffers = {name: weights.pop(name) for name in module_buffers if name not in binding.frozen_names}
+    changing = mutable | (module_buffers.keys() - binding.frozen_names)
+    buffers = {name: weights.pop(name) for name in list(weights) if name in changing}
 
     owned = shards.take(params, parallel) if parallel.sharded else params
-    opt_state, ema = optimizer.init(owned), {}
+    (opt_state, groups), ema = optimizer.start(params, owned if parallel.sharded else None, starts), {}
     if ema_decay:
         numbers = opt_state["hyperparams"]
-        # The small complement keeps its precision in float32, where 0.9999 itself does not.
+        # Float32 holds 1 - 0.9999 far more precisely than it holds 0.9999.
         numbers["ema_rate"] = torch.full_like(numbers["lr_scale"], 1 - ema_decay)
-        ema = {name: weight.clone() for name, weight in {**owned, **buffers}.items()}
+        ema = {name: precisions.wide(weight).clone() for name, weight in {**owned, **buffers}.items()}
     carry = {}
     if task.recurrence and batch_size:
         carry = map_tensors(lambda leaf: leaf.to(device).clone(), task.recurrence.init_fn(batch_size))
@@ -202,7 +211,7 @@ def init_state(
         task=task,
         optimizer=optimizer,
         settings=StepSettings(
-            binding, optimizer.param_groups(params), precision, accum_steps, guards, parallel
+            binding, groups, precision, accum_steps, guards, parallel, unfreezing.stages(binding, starts)
         ),
     )
 
@@ -217,7 +226,10 @@ def _check_options(
     batch_size: int | None,
 ) -> None:
     if not isinstance(optimizer, Optimizer):
-        raise InputError(f"Use pipeline.optim.sgd, adam or adamw, not {type(optimizer).__name__}.")
+        raise InputError(
+            f"Use an optimizer of pipeline.optim, not a {type(optimizer).__name__}. optim.from_torch takes "
+            "a class of torch.optim, and optim.from_optax an Optax transformation."
+        )
     if precision not in precisions.DTYPES:
         raise InputError(f"precision must be one of {', '.join(precisions.DTYPES)}, not {precision!r}.")
     if accum_steps < 1:

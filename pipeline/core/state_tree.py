@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from pipeline.core.errors import InputError, listed
+from pipeline.core.precision import wide
 from pipeline.core.state import CHANGING_FIELDS, TrainState
 
 
@@ -54,6 +55,8 @@ def named_tensors(state: TrainState) -> dict[str, Tensor]:
 def with_tensors(like: TrainState, tensors: Mapping[str, Tensor], source: str) -> TrainState:
     """`like` with the values of `tensors`, named as by `named_tensors`, on its devices and in its layouts."""
     expected = named_tensors(like)
+    # Earlier releases kept the averages of 16-bit weights in 16 bits.
+    tensors = {name: wide(tensor) if name.startswith("ema.") else tensor for name, tensor in tensors.items()}
     require_same_layout(tensors, expected, source)
     values = {name: old.new_empty_strided(old.shape, old.stride()) for name, old in expected.items()}
     for name, value in values.items():

@@ -1,4 +1,5 @@
 import random
+from collections import UserDict
 
 import pytest
 import torch
@@ -206,3 +207,84 @@ def test_cuda_graph_replay_never_waits_for_the_device(precision, monkeypatch):
             torch.cuda.set_sync_debug_mode("default")
     assert len(replays) == 3 * len(batches) - 2
     assert_same(*results)
+
+
+@pytest.mark.parametrize("backend", ["fx", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_two_gradients_of_one_state_share_their_draws_and_a_later_state_does_not(backend):
+    def thrice(state, batch):
+        states = (state, state.clone().replace(params=dict(state.params)), state.replace(step=state.step + 1))
+        return [pipeline.compute_grads(each, batch)[1]["metrics"]["loss"] for each in states]
+
+    task = pipeline.Task(mlp(dropout=0.5), lambda model, batch: classify(model, batch) + torch.rand(()))
+    step = pipeline.jit(thrice, backend=backend)
+    for fn in (thrice, step):
+        first, second, later = fn(pipeline.init_state(task, optim.sgd(0.1)), make_batch())
+        assert_close(first, second)
+        assert abs(first - later) > 1e-3
+    assert step.num_graphs == 1
+
+
+def test_a_draw_that_a_graph_cannot_repeat_runs_uncompiled():
+    task = pipeline.Task(
+        mlp(), lambda model, b: classify(model, b) + model(b["x"]).sigmoid().bernoulli().sum()
+    )
+    step = pipeline.jit(lambda *a: [pipeline.compute_grads(*a)[1]["metrics"] for _ in range(2)], backend="fx")
+    with pytest.warns(UserWarning, match="twice with one seed"):
+        assert_same(*step(pipeline.init_state(task, optim.sgd(0.1)), make_batch()))
+
+
+def test_compiled_evaluation_draws_as_uncompiled_evaluation_does():
+    state = pipeline.init_state(pipeline.Task(mlp(), lambda model, batch: torch.rand(())), optim.sgd(0.1))
+    step = pipeline.jit(pipeline.eval_step, backend="fx")
+    wrapped = pipeline.jit(lambda state, batch: pipeline.eval_step(state, batch), backend="fx")
+    for number in range(3):
+        batch = make_batch(number)
+        assert_same(step(state, batch, index=number), pipeline.eval_step(state, batch, index=number))
+        assert_same([step(state, batch), wrapped(state, batch)], [pipeline.eval_step(state, batch)] * 2)
+    assert (step.num_graphs, wrapped.num_graphs) == (2, 1)
+
+
+def test_strings_select_a_graph_only_if_the_step_reads_them():
+    def loss_fn(model, batch):
+        return classify(model, batch) * {"easy": 1, "hard": 2}[batch["kind"]] * int(batch["weight"])
+
+    state = pipeline.init_state(pipeline.Task(mlp(), loss_fn), optim.sgd(0.1), accum_steps=2)
+    step = pipeline.jit(pipeline.train_step, backend="fx")
+    for number in range(4):
+        names = [f"{number}-{row}" for row in range(12)]
+        batch = make_batch(number) | {"names": names, "kind": ["easy", "hard"][number % 2], "weight": "3"}
+        assert_close(step(state, batch), pipeline.train_step(state, batch))
+    assert (step.num_graphs, step.fallback) == (2, None)
+
+
+def test_a_string_that_only_c_code_reads_selects_a_graph_too():
+    task = pipeline.Task(mlp(), lambda model, batch: classify(model, batch) * len("".join(batch["words"])))
+    state, step = pipeline.init_state(task, optim.sgd(0.1)), pipeline.jit(pipeline.eval_step, backend="fx")
+    for word in ("a", "bc"):
+        batch = make_batch() | {"words": [word]}
+        assert_close(step(state, batch), pipeline.eval_step(state, batch))
+    assert step.num_graphs == 2
+
+
+def test_strings_and_a_tokenizers_output_pass_through_one_graph():
+    class Encoding(UserDict):
+        x = property(lambda self: self["x"])
+
+    task = pipeline.Task(mlp(), classify, eval_fn=lambda model, batch: (batch["id"], model(batch["text"].x)))
+    state, step = pipeline.init_state(task, optim.sgd(0.1)), pipeline.jit(pipeline.eval_step, backend="fx")
+    for number in range(3):
+        batch = {"id": [f"example {number}"], "text": Encoding(make_batch(number))}
+        names, outputs = step(state, batch)
+        assert names == batch["id"]
+        assert_close(outputs, pipeline.eval_step(state, batch)[1])
+    assert (step.num_graphs, step.fallback) == (1, None)
+
+
+def test_batchnorm_after_a_transpose_runs_as_a_traced_graph():
+    torch.manual_seed(0)
+    model = torch.nn.ModuleList([torch.nn.Linear(4, 6), torch.nn.BatchNorm1d(6)])
+    task = pipeline.Task(model, lambda model, x: model[1](model[0](x).transpose(1, 2)).tanh().square().mean())
+    state, x = pipeline.init_state(task, optim.sgd(0.1)), torch.randn(3, 5, 4)
+    step = pipeline.jit(pipeline.train_step, backend="fx")
+    assert_close(step(state, x), pipeline.train_step(state, x))
+    assert step.num_graphs == 1

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import pipeline
 from pipeline import InputError, optim, wrap_jax
-from pipeline.compiler import tracing
+from pipeline.compiler import cuda_graph, tracing
 from tests.helpers import assert_close, assert_same, classify, make_batch, mlp, run_steps
 
 cross_entropy = wrap_jax(optax.softmax_cross_entropy_with_integer_labels)
@@ -100,8 +100,8 @@ def test_bf16_autocast_reaches_jax_as_bf16():
 
 def test_it_is_never_captured_in_a_cuda_graph():
     negative = wrap_jax(jnp.negative)
-    assert tracing.stays_on_gpu(tracing.trace(lambda x: [-x], [torch.ones(())]))
-    assert not tracing.stays_on_gpu(tracing.trace(lambda x: [negative(x)], [torch.ones(())]))
+    assert cuda_graph.can_capture(tracing.trace(lambda x: [-x], [torch.ones(())]))
+    assert not cuda_graph.can_capture(tracing.trace(lambda x: [negative(x)], [torch.ones(())]))
 
 
 @pytest.mark.parametrize(
