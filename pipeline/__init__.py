@@ -28,7 +28,7 @@ _EXPORTS = {
     "pipeline.run.modes.train": ("train",),
     "pipeline.run.tuning.search": ("tune",),
 }
-_MODULES = {"optim": "pipeline.core.optim", "schedules": "pipeline.core.schedules"}
+_MODULES = {"optim": "pipeline.optim", "schedules": "pipeline.schedules"}
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted([*_HOMES, *_MODULES])
 

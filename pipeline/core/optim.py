@@ -169,6 +169,12 @@ class Optimizer:
         dtype = numbers["learning_rate"].dtype
         return lr.to(dtype), decay.to(dtype)
 
+    def clip_factor(self, opt_state: OptState, grad_norm: Tensor) -> Tensor | None:
+        """What the gradients are multiplied by, if the optimizer clips them."""
+        if self.clip_norm is None:
+            return None
+        return (opt_state["hyperparams"]["clip_norm"] / (grad_norm + 1e-6)).clamp(max=1)
+
     def update_(
         self,
         params: Mapping[str, Tensor],
@@ -177,12 +183,14 @@ class Optimizer:
         groups: Sequence[Any],
         grad_norm: Tensor,
         apply: Tensor,
+        *,
+        sharded: bool = False,
     ) -> dict[str, Tensor]:
-        """If `apply` holds, overwrites the `params` in `grads` and their `opt_state`. Returns the rates."""
-        lr, decay = self.rates(opt_state)
-        clip = None
-        if self.clip_norm is not None:
-            clip = (opt_state["hyperparams"]["clip_norm"] / (grad_norm + 1e-6)).clamp(max=1)
+        """If `apply` holds, overwrites the `params` in `grads` and their `opt_state`. Returns the rates.
+
+        With `sharded`, the tensors are this process's shares. `grad_norm` is always that of the whole.
+        """
+        (lr, decay), clip = self.rates(opt_state), self.clip_factor(opt_state, grad_norm)
         if grads:
             self._apply_(params, grads, opt_state, groups, lr, decay, clip, apply)
         opt_state["count"].add_(apply)

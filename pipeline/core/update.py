@@ -83,7 +83,13 @@ def overwrite(state: TrainState, grads: Grads, aux: Aux) -> Metrics:
         params, grads = shards.take(params, group), shards.take(grads, group) if grads else {}
     with precision.without_callers_autocast(state.device):
         rates = state.optimizer.update_(
-            params, grads, state.opt_state, settings.param_groups, metrics["grad_norm"], apply
+            params,
+            grads,
+            state.opt_state,
+            settings.param_groups,
+            metrics["grad_norm"],
+            apply,
+            sharded=group.sharded,
         )
     if len(grads) < len(params):
         params = {name: params[name] for name in grads}

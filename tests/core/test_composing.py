@@ -53,6 +53,12 @@ def gan_state(optimizer, **options):
 
 HALVING = schedules.step_decay(every=2, gamma=0.5)
 GAN_OPTIMIZERS = {
+    "partition": lambda: optim.partition(
+        {
+            "critic": optim.adam(0.03, eps=1e-4, schedule=HALVING, clip_norm=0.5),
+            "*": optim.from_torch(torch.optim.Adam, 0.01, eps=1e-4, schedule=HALVING, clip_norm=0.5),
+        }
+    ),
     "one optimizer": lambda: optim.adam(
         0.01, eps=1e-4, schedule=HALVING, groups=[optim.Group("critic", 3)], clip_norm=0.5
     ),
@@ -191,6 +197,10 @@ def test_a_loss_reads_the_step_and_the_averages(traced):
 
 
 UNFREEZING_OPTIMIZERS = {
+    "from_torch": (
+        lambda **options: optim.from_torch(torch.optim.NAdam, 0.05, eps=1e-4, weight_decay=0.1, **options),
+        torch.optim.NAdam,
+    ),
     "adamw": (lambda **options: optim.adamw(0.05, eps=1e-4, weight_decay=0.1, **options), torch.optim.AdamW),
 }
 

@@ -175,3 +175,23 @@ def test_warmup_cosine_matches_the_reference(shared):
 def test_bad_settings_are_refused(build, message):
     with pytest.raises(pipeline.InputError, match=message):
         build()
+
+
+def test_linear_and_warmup_stable_decay_values():
+    counts = torch.tensor([0, 1, 2, 6, 8, 10, 99])
+    linear = schedules.linear(2.0, total_steps=10, warmup_steps=2, floor=0.4)
+    assert linear(counts).tolist() == pytest.approx([0, 1, 2, 1.2, 0.8, 0.4, 0.4])
+    plateau = schedules.warmup_stable_decay(total_steps=10, warmup_steps=2, decay_steps=4, start=0.5)
+    assert plateau(counts).tolist() == pytest.approx([0.5, 0.75, 1, 1, 0.5, 0, 0])
+
+
+@pytest.mark.parametrize(("total_steps", "pct_start"), [(20, 0.3), (7, 0.5), (3, 0.3)])
+def test_one_cycle_matches_torch(total_steps, pct_start):
+    optimizer, expected = torch.optim.SGD(mlp().parameters()), []
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps, pct_start=pct_start)
+    for _ in range(total_steps):
+        expected += scheduler.get_last_lr()
+        optimizer.step()
+        scheduler.step()
+    schedule = schedules.one_cycle(0.1, total_steps=total_steps, pct_start=pct_start)
+    assert schedule(torch.arange(total_steps)).tolist() == pytest.approx(expected, rel=1e-9)

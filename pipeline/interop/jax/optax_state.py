@@ -9,6 +9,7 @@ import jax
 import torch
 
 from pipeline.core.errors import InputError, listed
+from pipeline.core.optim import Optimizer
 from pipeline.core.sharding import gather_state
 from pipeline.core.state import TrainState
 from pipeline.interop import layout, states
@@ -123,6 +124,15 @@ def _pair_slots(
     state: TrainState, found: _OptaxState, renames: Mapping[str, str] | None
 ) -> dict[str, pairing.Pairing]:
     state.require_live()
+    if type(state.optimizer) is not Optimizer:
+        raise InputError(
+            f"Only the moments of optim.sgd, adam and adamw have a place in an Optax state, not those of "
+            f"{state.optimizer.name}. to_jax(state)['opt_state'] holds them as they are."
+        )
+    if "late_counts" in state.opt_state:
+        raise InputError(
+            "With unfreeze_at, Adam counts the late parts' updates apart, and Optax has one count."
+        )
     model, slots = state.task.model, state.optimizer.slots
     if set(found.moments) != set(slots):
         theirs, ours = (listed(names) or "no moments" for names in (found.moments, slots))
