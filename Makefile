@@ -1,13 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := build/lowest
 
-.PHONY: run test lint
+.PHONY: run test test-lowest lint
 
 run: .venv/.base
 	$(BIN)/python main.py --config=configs/sgg.py
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2
+
+# The suite with every declared dependency at its lower bound. PYTHON must be 3.11, the oldest supported.
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/python -m pip install --quiet uv
+	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct -r pyproject.toml --extra dev
+	PIPELINE_TEST_LOWEST=1 $(LOWEST)/bin/python -m pytest -n 2
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
