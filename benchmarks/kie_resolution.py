@@ -22,7 +22,7 @@ from PIL import Image
 
 from pipeline.data.images import read_image
 from pipeline.data.records import Tally
-from pipeline.tasks.kie.formats import read_boxes
+from pipeline.tasks.kie.box_files import read_box_file
 
 WORKDIR = flags.DEFINE_string("workdir", None, "A trained run.", required=True)
 DATA = flags.DEFINE_string("data", None, "The data folder.", required=True)
@@ -45,7 +45,7 @@ def restore_pages(source: Path, target: Path) -> None:
         sheet.paste(read_image(source / "img" / f"{name}.jpg").resize(crop), origin)
         sheet.save(target / "img" / f"{name}.jpg")
         lines = []
-        for box in read_boxes(source / "box" / f"{name}.csv", "sroie", Tally()):
+        for box in read_box_file(source / "box" / f"{name}.csv", "sroie", Tally()).boxes(False, Tally()):
             shaken = {(i % 2, value): value + rng.uniform(-0.5, 0.5) for i, value in enumerate(box.corners)}
             corners = [
                 origin[i % 2] + zoom[i % 2] * shaken[i % 2, value] for i, value in enumerate(box.corners)

@@ -52,19 +52,23 @@ def audio_info(path: Path) -> AudioInfo:
         return AudioInfo(file.frames, file.samplerate, file.channels)
 
 
-def read_audio(path: Path, rate: int, max_samples: int | None = None) -> np.ndarray:
-    """The first channel as float32 [samples], with full scale at 1.
+def read_audio(
+    path: Path, rate: int, max_samples: int | None = None, *, start: float = 0.0, channel: int = 0
+) -> np.ndarray:
+    """One channel from `start` seconds on, as float32 [samples] with full scale at 1.
 
-    Given `max_samples`, only the start of the file is decoded.
+    Given `max_samples`, no more of the file is decoded than they need.
     """
     with _opened(path) as file:
-        wanted, stored_rate = file.frames, file.samplerate
+        stored_rate = file.samplerate
+        skipped = file.seek(min(round(start * stored_rate), file.frames - 1)) if start else 0
+        wanted = file.frames - skipped
         if max_samples is not None:
             wanted = min(wanted, math.ceil((max_samples / rate + _FILTER_SECONDS) * stored_rate))
-        samples = _first_channel(file, wanted)
+        samples = _one_channel(file, wanted, channel)
         if not len(samples) or (len(samples) < wanted and _states_its_length(file, path)):
             raise _cut_short(path)
-        if len(samples) == file.frames and not _states_its_length(file, path):
+        if skipped + len(samples) == file.frames and not _states_its_length(file, path):
             _require_fair_estimate(path)
     peak = np.abs(samples).max()
     if not peak <= MAX_PEAK:
@@ -75,13 +79,13 @@ def read_audio(path: Path, rate: int, max_samples: int | None = None) -> np.ndar
     return samples[:max_samples] if len(samples) else np.zeros(1, np.float32)
 
 
-def _first_channel(file: soundfile.SoundFile, frames: int) -> np.ndarray:
+def _one_channel(file: soundfile.SoundFile, frames: int, channel: int) -> np.ndarray:
     """In blocks, so that neither many channels nor a header's false claim costs memory."""
     blocks = [np.zeros(0, np.float32)]
     while frames > 0 and len(
         block := file.read(min(frames, _BLOCK_VALUES // file.channels), "float32", always_2d=True)
     ):
-        blocks.append(block[:, 0].copy())
+        blocks.append(block[:, channel].copy())
         frames -= len(block)
     return np.concatenate(blocks)
 

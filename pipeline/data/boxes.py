@@ -48,6 +48,12 @@ def from_xywh(x: float, y: float, width: float, height: float) -> tuple[float, f
     return checked((x, y, x + width, y + height), "[x, y, width, height]")
 
 
+def enclosing(points: Sequence[Sequence[float]]) -> tuple[float, float, float, float]:
+    """The box around (x, y) points."""
+    xs, ys = zip(*points, strict=True)
+    return min(xs), min(ys), max(xs), max(ys)
+
+
 def _intersection_sides(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.minimum(first[:, None, 2:], second[None, :, 2:]) - np.maximum(
         first[:, None, :2], second[None, :, :2]

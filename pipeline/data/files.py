@@ -1,14 +1,21 @@
 """Finding files whatever their case, their separators and the litter around them."""
 
+import contextlib
+import gzip
+import hashlib
 import os
+import re
 import unicodedata
+import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path, PurePosixPath
 
-from pipeline.core.errors import InputError, listed
+from pipeline.core.errors import InputError
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini"}
+_ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:")
+_SAMPLE_BYTES = 4096
 
 
 def is_litter(name: str) -> bool:
@@ -35,15 +42,25 @@ def existing_path(path: str | Path, key: str) -> Path:
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:
+    """The file's content. A .gz file is unpacked."""
     try:
         size = path.stat().st_size
         if not path.is_file():
             raise InputError(f"{path} is not a file.")
         if size > max_bytes:
             raise InputError(f"{path} has {size:,} bytes; the limit is {max_bytes:,}. Make it smaller.")
-        return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+        return _unpacked(path, max_bytes) if path.suffix.lower() == ".gz" else path.read_bytes()
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _unpacked(path: Path, max_bytes: int) -> bytes:
+    with gzip.open(path) as file:
+        # Seeking unpacks without keeping anything, so a file beyond the limit costs no memory.
+        if file.seek(max_bytes + 1) > max_bytes:
+            raise InputError(f"{path} unpacks to over {max_bytes:,} bytes, the limit. Make it smaller.")
+        file.rewind()
+        return file.read()
 
 
 def children(folder: Path) -> list[Path]:
@@ -75,58 +92,77 @@ def list_files(folder: Path, suffixes: Collection[str], *, recursive: bool = Fal
     return sorted(found)
 
 
+class PathFinder:
+    """Finds paths in any case. It lists each folder once, however many names are looked up there."""
+
+    def __init__(self) -> None:
+        self._listings: dict[Path, dict[str, Path]] = {}
+
+    def find(self, folder: Path, *names: str) -> Path | None:
+        """The first of `names`, each a path under `folder` or an absolute one, that exists."""
+        return next(filter(None, (self._walk(folder, portable(name)) for name in names)), None)
+
+    def find_moved(self, folder: Path, name: str) -> Path | None:
+        """A path that was written from another folder, or on another machine, less its leading folders.
+
+        A relative path keeps one folder at least, since train/a.wav and test/a.wav are not the same.
+        """
+        parts = portable(name).parts
+        least = 1 if _ABSOLUTE.match(name.strip()) else 2
+        return self.find(folder, *("/".join(parts[first:]) for first in range(1, len(parts) - least + 1)))
+
+    def _walk(self, folder: Path, relative: PurePosixPath) -> Path | None:
+        if _exists(path := folder / relative):
+            return path
+        path = folder
+        for part in relative.parts:
+            found = path / part if _exists(path / part) else self._listing(path).get(folded(part))
+            if found is None:
+                return None
+            path = found
+        return path if relative.parts else None
+
+    def _listing(self, folder: Path) -> dict[str, Path]:
+        if folder not in self._listings:
+            inside = children(folder) if os.access(folder, os.R_OK) else []
+            self._listings[folder] = {folded(child.name): child for child in reversed(inside)}
+        return self._listings[folder]
+
+
 def find_path(folder: Path, *names: str) -> Path | None:
     """The first of `names`, each a path under `folder`, that exists in any case."""
-    for name in names:
-        relative = portable(name)
-        if (folder / relative).exists():
-            return folder / relative
-        path: Path | None = folder
-        for part in relative.parts:
-            inside = children(path) if path else []
-            path = next((child for child in inside if folded(child.name) == folded(part)), None)
-        if path:
-            return path
-    return None
+    return PathFinder().find(folder, *names)
 
 
-class FileIndex:
-    """Finds files by the names that annotations give them, which often hold another machine's folders."""
-
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._by_stem: dict[str, list[Path]] = defaultdict(list)
-        for path in paths:
-            self._by_stem[folded(path.stem)].append(path)
-
-    def find(self, name: str, near: Path | None = None) -> Path | None:
-        """The file with that name, or failing that with its stem.
-
-        Among several, the one that shares most of the folders in `name` wins, then the one closest to
-        `near`, then the one spelled exactly so. A tie is an error.
-        """
-        wanted = portable(name)
-        candidates = self._by_stem.get(folded(wanted.stem)) or self._by_stem.get(folded(wanted.name))
-        if not candidates or len(candidates) == 1:
-            return candidates[0] if candidates else None
-
-        def likeness(path: Path) -> tuple[int, int, bool]:
-            return (
-                _shared_parts(reversed(path.parts), reversed(wanted.parts)),
-                _shared_parts(path.parts, near.parts) if near else 0,
-                path.name == wanted.name,
-            )
-
-        best = max(map(likeness, candidates))
-        winners = [path for path in candidates if likeness(path) == best]
-        if len({path.resolve() for path in winners}) > 1:
-            raise InputError(f"{name!r} could be any of {listed(winners)}. Name its folder too, or keep one.")
-        return winners[0]
+def _exists(path: Path) -> bool:
+    # `Path.exists` raises on a name that is too long, and inside a folder that is closed to this user.
+    return os.path.exists(path)  # noqa: PTH110
 
 
-def _shared_parts(first: Iterable[str], second: Iterable[str]) -> int:
-    count = 0
-    for a, b in zip(first, second, strict=False):
-        if folded(a) != folded(b):
-            break
-        count += 1
-    return count
+def content_keys(paths: Iterable[Path]) -> dict[Path, Path]:
+    """For each file, the first of `paths` that has its content. Most are told apart without being read."""
+    groups = [list(dict.fromkeys(paths))]
+    keys = {path: path for path in groups[0]}
+    for fingerprint in (_size, _middle, _digest):
+        alike = defaultdict(list)
+        for position, group in enumerate(groups):
+            for path in group:
+                with contextlib.suppress(OSError):  # Its reader reports a file that cannot be read.
+                    alike[position, fingerprint(path)].append(path)
+        groups = [group for group in alike.values() if len(group) > 1]
+    return keys | {path: group[0] for group in groups for path in group}
+
+
+def _size(path: Path) -> Hashable:
+    return path.stat().st_size
+
+
+def _middle(path: Path) -> Hashable:
+    with path.open("rb", buffering=0) as file:
+        file.seek(path.stat().st_size // 2)
+        return zlib.crc32(file.read(_SAMPLE_BYTES))
+
+
+def _digest(path: Path) -> Hashable:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

@@ -9,7 +9,7 @@ import re
 import reprlib
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -100,6 +100,17 @@ def identifier(value: Any, name: str) -> int | str:
 def name_key(name: str) -> str:
     """Labels match whatever their case, and whether words are joined by a space, _ or -."""
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded(name).strip())
+
+
+def names_by_id(kind: str, named_ids: Iterable[tuple[Any, Any]]) -> dict[int | str, str]:
+    """Id -> name, for a `kind` such as "class". Files that were merged repeat entries, which is no fault."""
+    names: dict[int | str, str] = {}
+    for written_id, written_name in named_ids:
+        key = identifier(written_id, f"a {kind} id")
+        name = text(written_name, f"the name of {kind} {key}")
+        if name_key(names.setdefault(key, name)) != name_key(name):
+            raise InputError(f"the {kind} id {key} is given to both {names[key]!r} and {name!r}.")
+    return names
 
 
 class Tally:

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import re
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,54 +28,62 @@ def split_of(name: str) -> str | None:
     return splits[0] if len(splits) == 1 else None
 
 
+def is_trainval(name: str) -> bool:
+    """Whether a name such as "trainval" stands for train and validation together."""
+    return re.search(r"(?<![a-z])train[\W_]*(and[\W_]+)?val", name.lower()) is not None
+
+
+def role_of(path: Path, root: Path) -> str | None:
+    """The split in a file's own name, or else in the nearest folder between it and `root`."""
+    *folders, name = (path.relative_to(root) if path.is_relative_to(root) else Path(path.name)).parts or [""]
+    return next(filter(None, map(split_of, [Path(name).stem, *reversed(folders)])), None)
+
+
 def keys_for(root: Path, data: Any, request: Request) -> Any:
     """A copy of `config.data`. The split files that it names are passed over if `--data` lacks them."""
     keys = copy.deepcopy(data)
     for split in _WORDS if request.data else ():
-        names = [name for name in keys[split].split(",") if name.strip().lower() != "none"]
-        if not all(find_path(root, name) for name in names):
+        if not all(find_path(root, name) for name in _names(root, keys[split])):
             keys[split] = ""
     return keys
 
 
-def named_files(root: Path, data: Any) -> dict[str, Path]:
-    """Split -> the file or folder that `data.train`, `data.val` or `data.test` names under `root`.
+def named_files(root: Path, data: Any) -> dict[str, list[Path]]:
+    """Split -> the files or folders that `data.train`, `data.val` or `data.test` names under `root`.
 
-    Several validation files, separated by commas, become the splits "val/NAME".
+    Commas separate several. Those of `data.val` become the splits "val/NAME"; the others are joined.
     """
     found = {}
     for split in _WORDS:
-        value = data[split].strip()
-        if not value or value.lower() == "none":
-            continue
-        names = [name.strip() for name in value.split(",") if name.strip()] if split == "val" else [value]
-        paths = [_under(root, name, f"config.data.{split}") for name in names]
-        if len(paths) == 1:
-            found[split] = paths[0]
-        else:
-            found.update({f"val/{label}": path for label, path in zip(_labels(paths), paths, strict=True)})
+        paths = [_under(root, name, f"config.data.{split}") for name in _names(root, data[split])]
+        if split == "val" and len(paths) > 1:
+            found.update({f"val/{label}": [path] for label, path in zip(_labels(paths), paths, strict=True)})
+        elif paths:
+            found[split] = list(dict.fromkeys(paths))
     return found
 
 
-def split_files(root: Path, data: Any, candidates: Iterable[Path]) -> dict[str, Path]:
-    """The named files and, for each split whose key is empty, the candidate found by convention.
-
-    A candidate belongs to the split in its own name, or else in a folder between it and `root`.
-    """
+def split_files(root: Path, data: Any, candidates: Iterable[Path]) -> dict[str, list[Path]]:
+    """The named files and, for each split whose key is empty, the candidate that has its role."""
     named = named_files(root, data)
-    found: dict[str, Path] = {}
+    taken = [path for paths in named.values() for path in paths]
+    found: dict[str, list[Path]] = {}
     for path in candidates:
-        parts = path.relative_to(root).with_suffix("").parts
-        split = next(filter(None, map(split_of, reversed(parts))), None)
-        if split is None or data[split].strip() or any(map(path.is_relative_to, named.values())):
+        split = role_of(path, root)
+        if split is None or data[split].strip() or any(map(path.is_relative_to, taken)):
             continue
         if split in found:
             raise InputError(
-                f"Both {found[split]} and {path} look like the {split} split. Name one in "
-                f"config.data.{split}."
+                f"Both {found[split][0]} and {path} look like the {split} split. Name one in "
+                f"config.data.{split}, or several with commas between."
             )
-        found[split] = path
+        found[split] = [path]
     return in_order(found | named)
+
+
+def open_splits(found: Collection[str], data: Any) -> list[str]:
+    """The splits that have no file yet, and whose key is not "none"."""
+    return [split for split in _WORDS if not data[split].strip() and split not in map(kind_of, found)]
 
 
 def in_order(splits: Mapping[str, T]) -> dict[str, T]:
@@ -101,16 +109,6 @@ def with_validation(
     train, val = carve_validation(splits["train"], data["val_fraction"], key_fn)
     tally.add(f"{things} carved from train for validation (config.data.val_fraction)", count=len(val))
     return in_order({**splits, "train": train, "val": val})
-
-
-def count_leaks(
-    splits: Mapping[str, Sequence[T]], keys_fn: Callable[[T], Iterable[Hashable]], tally: Tally, what: str
-) -> None:
-    """Counts each split's items that share a key with a training item. `what` has {} for the split."""
-    trained = {key for item in splits.get("train", ()) for key in keys_fn(item)}
-    for name, items in splits.items():
-        if name not in ("train", "all"):
-            tally.add(what.format(name), count=sum(not trained.isdisjoint(keys_fn(item)) for item in items))
 
 
 def carve_validation(
@@ -140,6 +138,13 @@ def carve_validation(
 
 def _shuffled(key: str, seed: int) -> bytes:
     return hashlib.sha256(f"{seed}:{key}".encode(errors="backslashreplace")).digest()
+
+
+def _names(root: Path, value: str) -> list[str]:
+    if value.strip().lower() in ("", "none"):
+        return []
+    whole = find_path(root, value)  # A file's name may hold a comma.
+    return [value.strip()] if whole else [name.strip() for name in value.split(",") if name.strip()]
 
 
 def _under(root: Path, name: str, key: str) -> Path:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from pipeline.core.errors import InputError
 from pipeline.data.files import read_bytes
 
 MAX_TEXT_BYTES = 2 * 2**30
+_JSON_LINES = re.compile(r"\s*\{[^\r\n]*\}\s*?([\r\n]\s*\{|\Z)")
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -23,11 +25,44 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
         raise InputError(f"{path}, line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
 
 
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    # Not `splitlines`, which also splits at separators that may stand inside a JSON string.
+    return enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1)
+
+
 def read_lines(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> list[tuple[int, str]]:
     """(line number from 1, stripped text) for each line that is not blank."""
-    # Not `splitlines`, which also splits at separators that may stand inside a JSON string.
-    lines = read_text(path, max_bytes).replace("\r\n", "\n").replace("\r", "\n").split("\n")
-    return [(number, line.strip()) for number, line in enumerate(lines, start=1) if line.strip()]
+    return _filled(numbered_lines(read_text(path, max_bytes)))
+
+
+def _filled(lines: Iterator[tuple[int, str]]) -> list[tuple[int, str]]:
+    return [(number, line.strip()) for number, line in lines if line.strip()]
+
+
+def _json_lines(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """(the file and line, for messages; the line's value) for each line that is not blank."""
+    for number, line in _filled(numbered_lines(text)):
+        where = f"{path}, line {number}"
+        try:
+            yield where, parse_json(line, where)
+        except InputError as error:
+            message = str(error).replace(f"{where}, line 1,", f"{where},")
+            raise InputError(f"{message} Each line should hold one whole JSON object.") from None
+
+
+def starts_json_lines(text: str) -> bool:
+    """Whether the first line is a whole object, and no more of the same value follows it."""
+    return _JSON_LINES.match(text) is not None
+
+
+def read_json_records(path: Path) -> list[tuple[str, Any]]:
+    """(the file and place, for messages; the record), from a JSON list or from JSON Lines."""
+    text = read_text(path)
+    if not text.lstrip().startswith("["):
+        return list(_json_lines(text, path))
+    return [
+        (f"{path}, record {number}", one) for number, one in enumerate(parse_json(text, str(path)), start=1)
+    ]
 
 
 def read_json(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> Any:

@@ -1,23 +1,20 @@
 """XML files as annotation tools save them. Entities are refused, so a file cannot expand or read others."""
 
-import re
 from pathlib import Path
 from xml.etree.ElementTree import Element, ParseError
 
 from defusedxml import DefusedXmlException, ElementTree
 
 from pipeline.core.errors import InputError
-from pipeline.data.files import read_bytes
 from pipeline.data.text import read_text
 
 MAX_XML_BYTES = 64 * 2**20
 MAX_XML_TAGS = 500_000  # Each costs a hundred times its three bytes in memory.
-_DECLARED = re.compile(rb"\s*<\?xml[^>]*encoding\s*=\s*[\"']([\w.-]+)")
 
 
 def read_xml(path: Path, max_bytes: int = MAX_XML_BYTES) -> Element:
-    """The root element. The text is UTF-8, UTF-16 or UTF-32, or else in the encoding that it declares."""
-    text = _decoded(path, max_bytes)
+    """The root element. The text is UTF-8, UTF-16 or UTF-32, whatever encoding it declares."""
+    text = read_text(path, max_bytes)
     if not text.strip():
         raise InputError(f"{path} is empty; it should hold XML.")
     if text.count("<") > MAX_XML_TAGS:
@@ -31,16 +28,3 @@ def read_xml(path: Path, max_bytes: int = MAX_XML_BYTES) -> Element:
     except ParseError as error:
         line = error.position[0] + text.count("\n", 0, len(text) - len(body))
         raise InputError(f"{path}, line {line}: not valid XML ({str(error).partition(':')[0]}).") from None
-
-
-def _decoded(path: Path, max_bytes: int) -> str:
-    # An editor that saves in another Unicode encoding leaves the declaration as it was, so it comes second.
-    try:
-        return read_text(path, max_bytes)
-    except InputError as not_unicode:
-        content = read_bytes(path, max_bytes)
-        declared = _DECLARED.match(content)
-        try:
-            return content.decode(declared[1].decode() if declared else "utf-8")
-        except (LookupError, ValueError):
-            raise not_unicode from None

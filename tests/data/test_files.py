@@ -3,13 +3,14 @@ import unicodedata
 import pytest
 
 from pipeline.core.errors import InputError
-from pipeline.data.files import FileIndex, find_path, list_files
+from pipeline.data.files import find_path, list_files
+from pipeline.data.lookup import FileIndex
 
 
 def touch(root, *names):
     for name in names:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
+        (root / name).write_text(name)
     return [root / name for name in names]
 
 
@@ -30,7 +31,7 @@ def test_paths_are_found_in_any_case_and_with_windows_separators(tmp_path):
 def test_index_finds_names_from_another_machine(tmp_path):
     decomposed = unicodedata.normalize("NFD", "café.PNG")
     paths = touch(tmp_path, "train/1.jpg", "val/1.jpg", f"val/{decomposed}", "val/v1.2.jpg")
-    index = FileIndex(paths)
+    index = FileIndex(paths, tmp_path)
     assert index.find("C:\\data\\val\\1.jpg") == paths[1]
     assert index.find("1.jpg", near=tmp_path / "train" / "labels.json") == paths[0]
     assert index.find("café.png") == paths[2]

@@ -5,6 +5,7 @@ from PIL import Image, ImageOps
 from pipeline.core.errors import InputError
 from pipeline.data import images
 from pipeline.data.images import image_size, read_image
+from pipeline.data.records import Tally
 
 GREYS = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 
@@ -51,3 +52,26 @@ def test_damaged_and_oversized_images_are_refused_by_name(tmp_path, monkeypatch)
     monkeypatch.setattr(images, "MAX_PIXELS", 1000)
     with pytest.raises(InputError, match="more than 1,000 pixels"):
         image_size(tmp_path / "whole.jpg")
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_boxes_on_the_stored_pixels_turn_as_the_pixels_do(tmp_path, suffix, orientation):
+    stored = Image.new("L", (9, 7))
+    stored.paste(255, (1, 1, 4, 3))
+    stored.getexif()[274] = orientation
+    stored.save(tmp_path / f"a.{suffix}", exif=stored.getexif())
+    frame = images.frame_of_boxes(tmp_path / f"a.{suffix}", "stored", Tally())
+    assert frame.size == (9, 7)
+    assert (
+        tuple(frame.upright_boxes(np.array([[1, 1, 4, 3]]))[0])
+        == read_image(tmp_path / f"a.{suffix}").getbbox()
+    )
+
+
+@pytest.mark.parametrize("suffix", [".jfif", ".jpe", ".tga", ".pnm", ".pcx", ".jp2"])
+def test_whatever_pillow_reads_is_an_image(tmp_path, suffix):
+    Image.new("RGB", (6, 4), "white").save(tmp_path / f"a{suffix}")
+    [path] = images.images_to_predict(tmp_path).values()
+    assert read_image(path).getpixel((5, 3)) == (255, 255, 255)
+    assert not images.IMAGE_SUFFIXES & {".eps", ".h5", ".pdf"}

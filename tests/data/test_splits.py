@@ -27,17 +27,18 @@ def test_only_whole_words_name_a_split():
 
 
 def test_splits_are_found_by_convention(tmp_path, files):
-    assert split_files(tmp_path, keys(), files) == {"train": files[0], "val": files[1]}
+    assert split_files(tmp_path, keys(), files) == {"train": [files[0]], "val": [files[1]]}
 
 
 def test_named_files_win(tmp_path, files):
-    assert split_files(tmp_path, keys(val="none"), files) == {"train": files[0]}
-    assert split_files(tmp_path, keys(train="valid\\a.json"), files) == {"train": files[1]}
+    assert split_files(tmp_path, keys(val="none"), files) == {"train": [files[0]]}
+    assert split_files(tmp_path, keys(train="valid\\a.json"), files) == {"train": [files[1]]}
     assert split_files(tmp_path, keys(val="night.json, rain.json"), files) == {
-        "train": files[0],
-        "val/night": files[2],
-        "val/rain": files[3],
+        "train": [files[0]],
+        "val/night": [files[2]],
+        "val/rain": [files[3]],
     }
+    assert split_files(tmp_path, keys(train="night.json,rain.json"), files)["train"] == files[2:]
 
 
 def test_missing_and_ambiguous_files_are_refused(tmp_path, files):

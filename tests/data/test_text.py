@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pytest
@@ -75,3 +76,10 @@ def test_tally_reports_counts_with_a_few_examples():
         tally.add("Dropped", name, count=300)
     tally.add("Never happened", "x", count=0)
     assert tally.lines() == ["Dropped: 1,500 (e.g. a, b, c)"]
+
+
+def test_a_packed_file_is_read_within_the_limit(tmp_path):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b"x" * 1000))
+    assert read_text(tmp_path / "a.jsonl.gz", max_bytes=1000) == "x" * 1000
+    with pytest.raises(InputError, match="unpacks to over 999 bytes"):
+        read_text(tmp_path / "a.jsonl.gz", max_bytes=999)

@@ -1,5 +1,6 @@
 """From the model's outputs to detections, and from detections to records."""
 
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -152,7 +153,7 @@ def predict_fn(
             if sample.caption:
                 detection["tokens_positive"] = [list(span) for span in sample.queries[label]]
             detections.append(detection)
-        file_name = sample.image.relative_to(folder).as_posix()
+        file_name = Path(os.path.relpath(sample.image, folder)).as_posix()
         records.append({"id": sample.id, "file_name": file_name, "detections": detections})
     return records
 

@@ -13,11 +13,12 @@ from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Request
 from pipeline.data import records
 from pipeline.data.files import existing_path, find_path, list_files, portable
-from pipeline.data.images import IMAGE_SUFFIXES, image_size, images_to_predict
+from pipeline.data.images import IMAGE_SUFFIXES, ImageFinder, folders_by_split, image_size, images_to_predict
+from pipeline.data.overlaps import Listing, report_overlaps
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
 from pipeline.data.selection import requested_splits, whole_split
-from pipeline.data.splits import count_leaks, keys_for
+from pipeline.data.splits import keys_for
 from pipeline.tasks.grounding import demo, formats, wording
 from pipeline.tasks.grounding.placing import place
 from pipeline.tasks.grounding.samples import Category, ClassList, Sample, make_sample
@@ -44,14 +45,19 @@ def load_data(config: Any, request: Request) -> Data:
     write_demo = partial(demo.write_scenes, images=count) if count else None
     root = data_root(config, request, f"grounding-v{demo.VERSION}-{count}", write_demo)
     folder = root if root.is_dir() else root.parent
-    if request.mode == "predict" and not formats.find(root):
+    if request.mode == "predict" and not _has_prompts(root):
         corpus = Corpus("images", trained, _bare_images(root, len(trained)), {}, [])
         splits = {"predict": corpus.samples}
     else:
         corpus, splits = _read_annotated(root, config, request, trained, tally)
-        folder = _image_folder(root, config.data.images, optional=request.data is not None)
-        samples = list(dict.fromkeys(sample for members in splits.values() for sample in members))
-        placed = dict(zip(samples, place(samples, folder, tally), strict=True))
+        by_split = {} if request.data else folders_by_split(folder, config.data.images)
+        folder = _image_folder(
+            root, "" if by_split else config.data.images, optional=request.data is not None
+        )
+        origin = {sample: name for name, members in corpus.splits.items() for sample in members}
+        origin = {sample: origin.get(sample, "") for members in splits.values() for sample in members}
+        fitted = place(origin, ImageFinder(folder, by_split), config.data.box_frame, tally)
+        placed = dict(zip(origin, fitted, strict=True))
         splits = {name: [placed[sample] for sample in members] for name, members in splits.items()}
         if request.mode == "predict" and root.is_dir():
             annotated = {sample.image for sample in placed.values()}
@@ -82,6 +88,11 @@ def digest(data: Data) -> str:
     return hashed.hexdigest()[:32]
 
 
+def _has_prompts(root: Path) -> bool:
+    """Whether prediction goes by annotations. A labelling tool's files hide no image of their folder."""
+    return any(root.is_file() or name not in ("yolo", "labelme", "cvat") for name in formats.find(root))
+
+
 def _read_annotated(
     root: Path, config: Any, request: Request, trained: Sequence[Category], tally: Tally
 ) -> tuple[Corpus, Splits]:
@@ -90,7 +101,9 @@ def _read_annotated(
         keys.format = "auto"  # It was written for the training folder.
     corpus = read_corpus(root, keys, trained, tally, whole=bool(whole_split(request) and request.assets))
     divided = partial(complete_splits, corpus, keys, tally)
-    return corpus, requested_splits(request, root, lambda: corpus.samples, divided, scores_untrained=True)
+    return corpus, requested_splits(
+        request, root, lambda: corpus.samples, divided, tally, scores_untrained=True
+    )
 
 
 def _image_folder(root: Path, written: str, optional: bool) -> Path:
@@ -167,7 +180,13 @@ def _check_splits(splits: Splits, root: Path, tally: Tally) -> None:
             raise InputError(f"{root}: there are no classes to look for in the split {name}. {remedy}")
         if name not in ("predict", "test") and not any(sample.trainable.any() for sample in samples):
             raise InputError(f"{root}: the split {name} has no usable box. --mode=predict needs no labels.")
-    count_leaks(splits, lambda sample: [sample.image], tally, "Examples of {} whose image is trained on")
+    report_overlaps(splits, _listing, tally, "Examples", "image")
+
+
+def _listing(sample: Sample) -> Listing:
+    assert sample.image is not None
+    labels = hash((sample.boxes.tobytes(), sample.labels.tobytes()))
+    return Listing(sample.name, [sample.image], question=(sample.caption, sample.phrases), labels=labels)
 
 
 def _describe(root: Path, name: str, categories: Sequence[Category], splits: Splits) -> list[str]:

@@ -1,7 +1,7 @@
 """Joining samples to their image files, and fitting the boxes to the images."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,54 +9,56 @@ import numpy as np
 
 from pipeline.core.errors import InputError, listed
 from pipeline.data.boxes import area
-from pipeline.data.files import FileIndex, list_files
-from pipeline.data.images import IMAGE_SUFFIXES, image_size, same_shape
+from pipeline.data.files import portable
+from pipeline.data.images import MISFIT_REMEDY, Frame, ImageFinder, frame_of_boxes, same_shape
 from pipeline.data.records import Tally
 from pipeline.tasks.grounding.samples import Sample
 
 MAX_BOXES = 5000
 
 
-def place(samples: Sequence[Sample], folder: Path, tally: Tally) -> list[Sample]:
-    """The samples with their images under `folder`, those images' sizes, and boxes inside them."""
-    index = FileIndex(list_files(folder, IMAGE_SUFFIXES, recursive=True))
-    images = [_find(sample, index) for sample in samples]
-    if missing := [sample for sample, image in zip(samples, images, strict=True) if image is None]:
+def place(split_of: Mapping[Sample, str], finder: ImageFinder, box_frame: str, tally: Tally) -> list[Sample]:
+    """The samples of `split_of`, with their images, those images' sizes, and boxes inside them."""
+    images = {sample: sample.image or _find(sample, split, finder) for sample, split in split_of.items()}
+    if missing := [sample for sample, image in images.items() if image is None]:
+        names = listed(dict.fromkeys(sample.name for sample in missing), 4)
         raise InputError(
-            f"{missing[0].source}: the images of {len(missing):,} of {len(samples):,} examples are not under "
-            f"{folder}: {listed(dict.fromkeys(sample.name for sample in missing), 4)}. Add them, remove "
-            "their annotations, or name their folder in config.data.images."
+            f"{missing[0].source}: the images of {len(missing):,} of {len(images):,} examples are not under "
+            f"{finder.folder_of(split_of[missing[0]])}: {names}. Add them, remove their annotations, or "
+            "name their folder in config.data.images."
         )
-    size_of = functools.cache(image_size)
-    return [
-        _fit(replace(sample, image=image), size_of(image), tally)
-        for sample, image in zip(samples, images, strict=True)
-    ]
+    frame_of = functools.cache(lambda image: frame_of_boxes(image, box_frame, tally))
+    return [_fit(replace(sample, image=image), frame_of(image), tally) for sample, image in images.items()]
 
 
-def _find(sample: Sample, index: FileIndex) -> Path | None:
-    # Renaming an image and its XML file leaves the old name inside, which may now be another image's.
-    twin = sample.source.suffix.lower() == ".xml" and index.find(sample.source.name, near=sample.source)
-    return twin or index.find(sample.name, near=sample.source)
+def _find(sample: Sample, split: str, finder: ImageFinder) -> Path | None:
+    # Renaming an image and its own file leaves the old name inside, which may now be another image's.
+    written = portable(sample.name)
+    renamed = str(written.parent / (sample.source.stem + (written.suffix or ".jpg")))
+    twin = finder.find(renamed, sample.source, split) if sample.own_file else None
+    # CVAT keeps each subset's images in a folder of that name.
+    return twin or finder.find(str(portable(sample.subset) / written), sample.source, split)
 
 
-def _fit(sample: Sample, size: tuple[int, int], tally: Tally) -> Sample:
+def _fit(sample: Sample, frame: Frame, tally: Tally) -> Sample:
     if len(sample.boxes) > MAX_BOXES:
         raise InputError(
             f"{sample.source}: {sample.name} has {len(sample.boxes):,} boxes; the limit is {MAX_BOXES:,}. "
             "Cut the image into tiles."
         )
-    zoom = np.divide(size, sample.size) if all(sample.size) else np.ones(2)
-    if all(sample.size) and not same_shape(size, sample.size):
+    if sample.relative:  # Files hold about six digits, so a finer place than this is noise.
+        scaled = (sample.boxes * np.tile(frame.size, 2)).round(2)
+        sample = replace(sample, size=frame.size, boxes=scaled, areas=area(scaled), relative=False)
+    zoom = np.divide(frame.size, sample.size) if all(sample.size) else np.ones(2)
+    if all(sample.size) and not same_shape(frame.size, sample.size):
         raise InputError(
             f"{sample.source}: the boxes of {sample.name} are for {sample.size[0]} x {sample.size[1]}, "
-            f"but {sample.image} is {size[0]} x {size[1]} when upright. Correct the annotated size, or the "
-            "image's EXIF orientation."
+            f"but {sample.image} is {frame.size[0]} x {frame.size[1]}. {MISFIT_REMEDY}"
         )
     tally.add(
         "Images of another size than annotated, whose boxes were scaled", sample.name, int(any(zoom != 1))
     )
-    boxes = sample.boxes * np.tile(zoom, 2)
+    boxes, size = frame.upright_boxes(sample.boxes * np.tile(zoom, 2)), frame.upright_size
     clipped = boxes.clip(0, np.tile(size, 2))
     kept = area(clipped) > 0
     moved = (abs(clipped - boxes) > 1).any(1)

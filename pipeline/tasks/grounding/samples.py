@@ -56,6 +56,12 @@ class Sample:
     classes: tuple[int, ...] = ()
     """Without a caption, the classes that were annotated in the sample's file."""
     image: Path | None = None
+    own_file: bool = False
+    """Whether `source` is about this image alone, and is named after it."""
+    subset: str = ""
+    """The part of the data that the annotations put it in, such as "Validation"."""
+    relative: bool = False
+    """Whether the boxes are shares of the image's width and height, until the image is found."""
 
     def keeping(self, kept: np.ndarray | slice) -> "Sample":
         columns = ("boxes", "labels", "areas", "crowd", "difficult")

@@ -1,5 +1,6 @@
 """Reading a data folder, giving its classes one numbering, and dividing its samples into splits."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.data.files import find_path, folded, list_files, portable
+from pipeline.data.division import Contents, divide, own_splits
+from pipeline.data.files import find_path, folded, portable
+from pipeline.data.lists import find_lists, is_list, layout_folder, list_suffixes, listed_items
+from pipeline.data.lookup import Names
 from pipeline.data.records import Tally
-from pipeline.data.selection import listed_items
 from pipeline.data.splits import (
     in_order,
     lacks_validation,
     named_files,
+    open_splits,
+    role_of,
     split_files,
-    split_of,
     with_validation,
 )
-from pipeline.data.text import read_lines
 from pipeline.tasks.grounding import formats
 from pipeline.tasks.grounding.samples import Annotations, Category, ClassList, Sample
 
@@ -45,9 +48,10 @@ def read_corpus(root: Path, data: Any, trained: Sequence[Category], tally: Tally
     """
     folder = root if root.is_dir() else root.parent
     named = named_files(folder, data)
-    given = {path: formats.find(path) for path in named.values() if not _is_list(path)}
-    found = formats.find(root)
-    name = data["format"]
+    given = {path: formats.find(path) for paths in named.values() for path in paths if not is_list(path)}
+    find = functools.cache(formats.find)
+    inner = root if given else layout_folder(root, find)
+    found, name = find(inner), data["format"]
     if name == "auto":
         name = next((name for options in (*given.values(), found) for name in options), name)
     # A captioned file has categories too, and may be read for them.
@@ -63,43 +67,45 @@ def read_corpus(root: Path, data: Any, trained: Sequence[Category], tally: Tally
         if own == "auto" or (path.is_dir() and own not in options):
             raise formats.unrecognised(path, data["format"])
 
-    chosen = named
-    if not whole:
-        lists = split_files(folder, data, _list_files(root))
-        chosen = in_order(lists | split_files(folder, data, [path for path in files if path != folder]))
-    members = {split: inside.get(path, [path]) for split, path in chosen.items() if not _is_list(path)}
-    spare = [path for path in files if not any(path in paths for paths in members.values())]
-    if not whole and "train" in members and len(members) == len(chosen):
-        for path in spare:
-            tally.add("Annotation files that no split uses", path.name)
-        spare = []
-    paths = dict.fromkeys([*(path for paths in members.values() for path in paths), *spare])
+    chosen, lists = named, []
+    if not whole and name != "yolo":  # Its YAML file gives the splits.
+        places = [find_path(inner, place) for place in ("ImageSets/Main", "ImageSets", "splits")]
+        lists = find_lists(root, [*places, inner, root], list_suffixes(files, folder), plain_names=True)
+        chosen = in_order(split_files(folder, data, lists) | split_files(folder, data, files))
+        if data["format"] == "auto" and all(role_of(path, folder) for path in files):
+            for other in [other for other in found if other not in (name, "yolo")]:
+                more = [path for path in found[other] if role_of(path, folder) in open_splits(chosen, data)]
+                chosen = in_order(split_files(folder, data, more) | chosen)
+                format_of = dict.fromkeys(more, other) | format_of
+    chosen = {
+        split: [file for path in paths for file in inside.get(path, [path])]
+        for split, paths in chosen.items()
+    }
+
+    used = [path for paths in chosen.values() for path in paths]
+    needs_rest = whole or "train" not in chosen or any(map(is_list, used))
+    paths = dict.fromkeys([*(path for path in used if not is_list(path)), *(files if needs_rest else ())])
     categories, parts = _unify({path: formats.read(path, format_of[path], tally) for path in paths}, trained)
     samples = [sample for part in parts.values() for sample in part]
-
-    splits = {split: [sample for path in paths for sample in parts[path]] for split, paths in members.items()}
-    selected = {
-        split: _select(samples, path, tally) for split, path in chosen.items() if split not in members
+    contents = {
+        path: Contents(part, own_splits(part, lambda one: one.subset)) for path, part in parts.items()
     }
-    set_aside = {sample for split, part in selected.items() if split != "train" for sample in part}
-    if "train" not in selected:
-        unnamed = [path for path in spare if path == folder or not split_of(str(path.relative_to(folder)))]
-        pool = splits.get("train", [sample for path in unnamed for sample in parts[path]])
-        splits["train"] = [sample for sample in pool if sample not in set_aside]
-    splits = in_order(
-        {split: part for split, part in (splits | selected).items() if part or split != "train"}
-    )
-    others = [other for other in found if other not in format_of.values() and data["format"] == "auto"]
+    select = functools.partial(_select, samples, tally)
+    counted = Tally() if whole else tally
+    splits = divide(folder, data, chosen, contents, counted, unread=files, lists=lists, select_fn=select)
+
+    names = list(dict.fromkeys(format_of[path] for path in paths))
+    others = [other for other in found if other not in names and data["format"] == "auto"]
     notes = [f"{root} also holds {' and '.join(others)}; config.data.format chooses."] if others else []
-    return Corpus(name, categories, samples, splits, notes)
+    return Corpus(" and ".join(names), categories, samples, splits, notes)
 
 
 def complete_splits(corpus: Corpus, data: Any, tally: Tally) -> Splits:
     """The splits as they are trained on and scored, with a validation split carved if there is none."""
     splits = dict(corpus.splits)
-    used = {sample for samples in splits.values() for sample in samples}
+    used = {sample.name for samples in splits.values() for sample in samples}
     for sample in corpus.samples:
-        tally.add("Annotated images that no split holds", sample.name, int(sample not in used))
+        tally.add("Annotated images that no split holds", sample.name, int(sample.name not in used))
     if lacks_validation(splits, data):
         return with_validation(splits, data, _photograph, tally, "Examples")
     return splits
@@ -133,31 +139,11 @@ def _unify(
     return classes.categories, unified
 
 
-def _is_list(path: Path) -> bool:
-    return path.is_file() and path.suffix.lower() == ".txt"
-
-
-def _list_files(root: Path) -> list[Path]:
-    """train.txt and the like; not VOC's lists for one class, such as cat_train.txt."""
-    folders = (
-        find_path(root, "ImageSets/Main"),
-        find_path(root, "ImageSets"),
-        find_path(root, "splits"),
-        root,
-    )
-    for folder in filter(None, folders):
-        lists = [path for path in list_files(folder, {".txt"}) if path.stem.isalpha() and split_of(path.stem)]
-        if lists:
-            return lists
-    return []
-
-
-def _select(samples: Sequence[Sample], path: Path, tally: Tally) -> list[Sample]:
-    """The samples of the images that a text file lists, one a line, with or without folder and suffix."""
-    by_stem: dict[str, list[Sample]] = defaultdict(list)
+def _select(samples: Sequence[Sample], tally: Tally, path: Path) -> list[Sample]:
+    """The samples of the images that a list names."""
+    by_image: dict[str, list[Sample]] = defaultdict(list)
     for sample in samples:
-        own_file = sample.source.suffix.lower() == ".xml"
-        by_stem[folded(sample.source.stem if own_file else portable(sample.name).stem)].append(sample)
-    groups = {stem: [stem] for stem in by_stem}
-    stems = listed_items(path, read_lines(path), groups, tally, "annotated image")
-    return [sample for stem in stems for sample in by_stem[stem]]
+        by_image[folded(str(sample.source if sample.own_file else portable(sample.name)))].append(sample)
+    names = Names((name, name) for name in by_image)
+    images = listed_items(path, names.find, names.by_stem, tally, "annotated image")
+    return [sample for image in images for sample in by_image[image]]

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pipeline.data.images import Frame
+
 ORDERS = ("rows", "centre")
 _ROW_TOLERANCE = 0.5  # Of the lower box's height.
 
@@ -20,6 +22,28 @@ class Box(NamedTuple):
     text: str
     """Never empty."""
     type: str | None = None
+
+
+class Word(NamedTuple):
+    corners: tuple[float, ...]
+    text: str
+    is_key: bool = False
+    """Whether it is a caption, such as TOTAL, and not the value."""
+
+
+class Grouping(NamedTuple):
+    """What FUNSD and CORD say of an entity besides its box, its text and its type."""
+
+    words: tuple[Word, ...]
+    id: int | str | None = None
+    group: int | str | None = None
+    """CORD's: the entities of one item on a receipt share it."""
+    sub_group: int | str | None = None
+    links: tuple[tuple[int | str, int | str], ...] = ()
+    """FUNSD's: pairs of ids, such as a question's and its answer's."""
+
+
+Key = str | tuple[str, ...]
 
 
 class Span(NamedTuple):
@@ -37,10 +61,18 @@ class Document:
     """The box file."""
     boxes: Sequence[Box]
     image: Path | None = None
-    keys: Mapping[str, str] | None = None
-    """Entity -> its true text; None without a key file."""
+    keys: Mapping[str, Key] | None = None
+    """Entity -> its true text, or several; None without a key file."""
     spans: Sequence[Span] = ()
     """Gold, in order and without overlap."""
+    groupings: Sequence[Grouping] = ()
+    """By a box's `place`, where the format has them."""
+
+    @cached_property
+    def key_texts(self) -> list[tuple[str, str]]:
+        """(entity, text) for each value of each key."""
+        keys = (self.keys or {}).items()
+        return [(entity, text) for entity, key in keys for text in ([key] if isinstance(key, str) else key)]
 
     @cached_property
     def starts(self) -> np.ndarray:
@@ -66,10 +98,36 @@ class Document:
             for box in range(first, last + 1)
         ]
 
+    def runs_on(self, position: int) -> bool:
+        """Whether the character at `position` starts a box that is one space from the box before it."""
+        box = int(np.searchsorted(self.starts, position))
+        if not 0 < box < len(self.boxes) or self.starts[box] != position:
+            return False
+        (_, top, right, bottom), (left, next_top, _, next_bottom) = self.extents[box - 1 : box + 1]
+        height = min(bottom - top, next_bottom - next_top)
+        level = abs(top + bottom - next_top - next_bottom) / 2 <= _ROW_TOLERANCE * height
+        return bool(level and abs(left - right) < height)
+
     def text_of(self, span: Span) -> str:
         """The span's characters as the input has them, with one space between boxes."""
         parts = (self.boxes[box].text[start:stop].strip() for box, start, stop in self.pieces(span))
         return " ".join(filter(None, parts))
+
+
+def turned_upright(document: Document, frame: Frame) -> Document:
+    """The document with the corners that were drawn on `frame` moved to the upright image."""
+
+    def moved(corners: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple(frame.upright_points(np.reshape(corners, (4, 2))).ravel().tolist())
+
+    if frame.orientation == 1:
+        return document
+    groupings = [
+        one._replace(words=tuple(word._replace(corners=moved(word.corners)) for word in one.words))
+        for one in document.groupings
+    ]
+    boxes = [box._replace(corners=moved(box.corners)) for box in document.boxes]
+    return replace(document, boxes=boxes, groupings=groupings)
 
 
 def in_reading_order(document: Document, order: str) -> Document:

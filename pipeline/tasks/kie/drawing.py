@@ -27,7 +27,9 @@ def draw_fn(example: Example, record: Mapping[str, Any] | None, *, entities: Seq
             [{"entity": span.entity, **describe(document, span)} for span in document.spans],
             [],
         )
-        values = {mark["entity"]: mark["text"] for mark in reversed(filled)} | dict(document.keys or {})
+        values = {mark["entity"]: mark["text"] for mark in reversed(filled)} | dict(
+            reversed(document.key_texts)
+        )
         captions = {entity: (entity, values[entity]) for entity in entities if entity in values}
     else:
         filled = [{"entity": entity, **answer} for entity, answer in record["fields"].items() if answer]

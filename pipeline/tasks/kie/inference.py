@@ -1,6 +1,7 @@
 """From emissions to tags, to spans with their probabilities, and to one answer for each field."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -74,6 +75,8 @@ class Reader:
     joins_boxes: bool
     """Whether the tagging gives each box of a value its own span."""
     min_confidence: float
+    whole_boxes: bool = False
+    """Whether the tagging never divides a box."""
 
     def read(self, documents: Sequence[Document], outputs: Mapping[str, Tensor]) -> list[Reading]:
         arrays = {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
@@ -90,12 +93,14 @@ class Reader:
             return Found(span, math.exp(min(log_probability, 0.0)))
 
         spans = [priced(span) for span in spans_of(own["tags"].tolist(), self.entities)]
+        spans = _in_whole_boxes(spans, document) if self.whole_boxes else spans
         fields = {}
         for index, entity in enumerate(self.entities):
             candidates = _likeliest(*(own[name][:, index] for name in ("single", "opening", "closing")))
             best = max(
                 (priced(Span(entity, *ends)) for ends in candidates), key=lambda found: found.confidence
             )
+            best = _widened(best, document) if self.whole_boxes else best
             if best.confidence >= self.min_confidence and document.text_of(best.span):
                 fields[entity] = _with_neighbours(best, spans, document) if self.joins_boxes else best
         return Reading(spans, fields)
@@ -110,17 +115,58 @@ def _likeliest(single: np.ndarray, opening: np.ndarray, closing: np.ndarray) -> 
     return candidates
 
 
+def _in_whole_boxes(spans: Sequence[Found], document: Document) -> list[Found]:
+    """A span for each box that one entity has half of, with the confidence of its longest piece there."""
+    pieces: dict[int, dict[str, list[tuple[int, float]]]] = defaultdict(lambda: defaultdict(list))
+    for span, confidence in spans:
+        for box, start, stop in document.pieces(span):
+            pieces[box][span.entity].append((stop - start, confidence))
+    whole, starts = [], document.starts.tolist()
+    for box, by_entity in sorted(pieces.items()):
+        covered, entity = max((sum(length for length, _ in own), name) for name, own in by_entity.items())
+        if 2 * covered >= len(document.boxes[box].text):
+            whole.append(Found(Span(entity, starts[box], starts[box + 1] - 1), max(by_entity[entity])[1]))
+    return whole
+
+
+def _widened(best: Found, document: Document) -> Found:
+    """The answer over the boxes that it has half of, or else over the one that it has most of."""
+    shares = {
+        box: (stop - start) / len(document.boxes[box].text) for box, start, stop in document.pieces(best.span)
+    }
+    kept = [box for box in shares if shares[box] >= min(0.5, max(shares.values()))]
+    first, stop = document.starts[[kept[0], kept[-1] + 1]].tolist()
+    return Found(Span(best.span.entity, first, stop - 1), best.confidence)
+
+
 def _with_neighbours(best: Found, spans: Sequence[Found], document: Document) -> Found:
-    """Extends an answer over the spans that touch it, such as an address's lines, but not over a repeat."""
-    (entity, first, last), confidence = best
-    texts = {document.text_of(best.span)}
-    own = [found for found in spans if found.span.entity == entity]
-    for span, own_confidence in [*own, *reversed(own)]:
-        if (span.first == last + 1 or span.last == first - 1) and document.text_of(span) not in texts:
-            texts.add(document.text_of(span))
-            first, last = min(first, span.first), max(last, span.last)
-            confidence = min(confidence, own_confidence)
-    return Found(Span(entity, first, last), confidence)
+    """Extends an answer over the spans that touch it, such as an address's lines, but not over a repeat.
+
+    Words that run on along a line are one phrase. Only a whole phrase, such as an amount, is a repeat.
+    """
+    entity, first, last = best.span
+    others = (
+        one for one in spans if one.span.entity == entity and (one.span.last < first or one.span.first > last)
+    )
+    phrases: list[Found] = []
+    for found in sorted([best, *others]):
+        if phrases and phrases[-1].span.last + 1 == found.span.first and document.runs_on(found.span.first):
+            phrases[-1] = _joined(phrases[-1], found)
+        else:
+            phrases.append(found)
+    answer = next(phrase for phrase in phrases if phrase.span.first <= first <= phrase.span.last)
+    texts = {document.text_of(answer.span)}
+    for phrase in [*phrases, *reversed(phrases)]:
+        touches = phrase.span.first == answer.span.last + 1 or phrase.span.last == answer.span.first - 1
+        if touches and document.text_of(phrase.span) not in texts:
+            texts.add(document.text_of(phrase.span))
+            answer = _joined(answer, phrase)
+    return answer
+
+
+def _joined(one: Found, other: Found) -> Found:
+    first, last = min(one.span.first, other.span.first), max(one.span.last, other.span.last)
+    return Found(Span(one.span.entity, first, last), min(one.confidence, other.confidence))
 
 
 def predict_fn(examples: Sequence[Any], outputs: Outputs, *, reader: Reader) -> list[dict[str, Any]]:

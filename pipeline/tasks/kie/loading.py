@@ -11,13 +11,15 @@ from typing import Any
 from pipeline.core.errors import InputError, did_you_mean, listed
 from pipeline.core.task import Request
 from pipeline.data.files import find_path, folded
-from pipeline.data.images import image_size
+from pipeline.data.images import frame_of_boxes, image_size
+from pipeline.data.overlaps import Listing, report_overlaps
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
 from pipeline.data.selection import requested_splits
-from pipeline.data.splits import count_leaks, keys_for, lacks_validation, with_validation
-from pipeline.tasks.kie import demo, formats, report
-from pipeline.tasks.kie.documents import Document, cut_texts, in_reading_order
+from pipeline.data.splits import keys_for, lacks_validation, with_validation
+from pipeline.tasks.kie import demo, formats, forms, report
+from pipeline.tasks.kie.box_files import read_box_file
+from pipeline.tasks.kie.documents import Document, Grouping, cut_texts, in_reading_order, turned_upright
 from pipeline.tasks.kie.metrics import OVERALL
 from pipeline.tasks.kie.splits import IMAGE_FOLDERS, Entry, Splits, find_entries, find_unlabelled, read_splits
 from pipeline.tasks.kie.tagging import BOX, DOCUMENT, WITHIN_BOX, Tagger
@@ -47,7 +49,7 @@ def load_data(config: Any, request: Request) -> Data:
     root = data_root(config, request, f"kie-v{demo.VERSION}-{count}", write_demo)
     keys = _data_keys(root, config, request)
     find_whole = partial(find_entries if labelled else find_unlabelled, root, keys)
-    chosen = requested_splits(request, root, find_whole, partial(_complete_splits, root, keys, tally))
+    chosen = requested_splits(request, root, find_whole, partial(_complete_splits, root, keys, tally), tally)
     entries = list(dict.fromkeys(entry for members in chosen.values() for entry in members))
     tagging = _tagging(config, entries, assets["tagging"] if assets else None) if labelled else None
     read = {
@@ -63,6 +65,7 @@ def load_data(config: Any, request: Request) -> Data:
     splits = {name: [ready[entry] for entry in members] for name, members in chosen.items()}
     if labelled:
         _check_spans(splits, tagger, root)
+        report_overlaps(splits, _listing, tally, "Documents", "page")
     vocabulary = vocabulary or Vocabulary.of(splits["train"], config.model.max_words, config.model.fold_case)
     for document in ready.values():
         unknown = [c for box in document.boxes for c in box.text if vocabulary.character_id(c) == UNKNOWN]
@@ -94,14 +97,19 @@ def _data_keys(root: Path, config: Any, request: Request) -> Any:
 
 def _complete_splits(root: Path, data: Any, tally: Tally) -> Splits:
     splits = read_splits(root, data, tally)
-    count_leaks(splits, lambda entry: [entry], tally, "Documents of {} that are also trained on")
     if lacks_validation(splits, data):
         return with_validation(splits, data, lambda entry: entry.boxes.stem, tally, "Documents")
     return splits
 
 
+def _listing(document: Document) -> Listing:
+    page = hash(tuple((box.corners, box.text) for box in document.boxes))
+    labels = hash((tuple(document.spans), frozenset(document.key_texts)))
+    return Listing(document.id, [document.image] if document.image else [], page, labels=labels)
+
+
 def _tagging(config: Any, entries: Sequence[Entry], trained_with: str | None) -> str:
-    typed = config.data.box_types != "no" and all(entry.format == "pick" for entry in entries)
+    typed = config.data.box_types != "no" and all(entry.format != "sroie" for entry in entries)
     if config.data.tagging != "auto":
         if config.data.tagging != DOCUMENT and not typed:
             raise InputError(
@@ -117,23 +125,32 @@ def _tagging(config: Any, entries: Sequence[Entry], trained_with: str | None) ->
 def _read(entry: Entry, config: Any, tagging: str | None, entities: Sequence[str], tally: Tally) -> Document:
     """`tagging` is None for prediction, which reads no labels."""
     path, typed = entry.boxes, config.data.box_types
-    boxes = formats.read_boxes(path, entry.format, tally)
+    groupings: Sequence[Grouping] = ()
+    if entry.format in forms.ENTITY_LISTS:
+        boxes, groupings = forms.read_page(path, entry.format, tagging is not None, tally)
+    else:
+        file = read_box_file(path, entry.format, tally)
+        has_types = (
+            entry.format == "pick"
+            and typed != "no"
+            and bool(tagging or typed == "yes" or file.has_types(entities))
+        )
+        tally.add(
+            "Files with a type column, which prediction ignores", path.name, has_types and tagging is None
+        )
+        boxes = file.boxes(has_types, tally)
     if not boxes:
         raise InputError(f"{path} has no boxes. Add the page's OCR, or remove the file.")
-    if (
-        entry.format == "pick"
-        and typed != "no"
-        and (tagging or typed == "yes" or formats.has_types(boxes, path, entities))
-    ):
-        boxes = formats.split_types(boxes, path, tally)
-        tally.add("Files with a type column, which prediction ignores", path.name, tagging is None)
     if tagging not in (None, BOX) and entry.keys is None:
         raise InputError(
             f"{path} has no key file: {path.stem}.json or .txt in entities/ or key/ beside its folder. "
             "Add it, or leave the document out of the split. --mode=predict needs none."
         )
     keys = formats.read_keys(entry.keys, tally) if entry.keys and tagging else None
-    document = in_reading_order(Document(path.stem, path, boxes, entry.image, keys), config.data.order)
+    document = Document(path.stem, path, boxes, entry.image, keys, groupings=groupings)
+    if entry.image:
+        document = turned_upright(document, frame_of_boxes(entry.image, config.data.box_frame, tally))
+    document = in_reading_order(document, config.data.order)
     _check_image(document, config.model.backbone != "none", tally)
     return document
 
@@ -153,7 +170,8 @@ def _check_image(document: Document, needed: bool, tally: Tally) -> None:
     if needed and outside > len(centres) / 2:
         raise InputError(
             f"{document.path}: {outside} of {len(centres)} boxes lie outside {document.image}, which is "
-            f"{width} x {height}. Give the corners in pixels of that image."
+            f"{width} x {height}. Give the corners in pixels of that image. If they were drawn before its "
+            "EXIF orientation was applied, set config.data.box_frame=stored."
         )
     tally.add("Boxes that lie outside their image", document.id, outside)
 

@@ -1,6 +1,7 @@
 """PICK's span metrics and the SROIE contest's string score, from counts that add over documents."""
 
 import math
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -34,8 +35,13 @@ def score_fn(
         totals["spans"] += count_matches(document.spans, (found.span for found in reading.spans), entities)
         if document.keys is not None:
             answers = [(entity, document.text_of(found.span)) for entity, found in reading.fields.items()]
-            totals["strings"] += count_matches(document.keys.items(), answers, entities)
+            totals["strings"] += count_matches(_as_read(document.key_texts), _as_read(answers), entities)
     return totals
+
+
+def _as_read(texts: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """(entity, text), without what no reader sees: how accents are composed, and the kind of a space."""
+    return [(entity, unicodedata.normalize("NFC", text).replace("\xa0", " ")) for entity, text in texts]
 
 
 def summarize_fn(totals: Mapping[str, np.ndarray], *, entities: Sequence[str]) -> Scores:

@@ -27,7 +27,7 @@ class Tagger:
         """The document with its gold spans. Where two overlap, the later one wins."""
         finder = Finder([box.text for box in document.boxes], self.alignment)
         spans: list[Span] = []
-        for entity, value in (document.keys or {}).items():
+        for entity, value in document.key_texts:
             if entity not in self.entities:
                 self.tally.add("Keys of other entities than the model's, not used", entity)
                 continue
@@ -48,9 +48,11 @@ class Tagger:
             if box.type is None or box.type not in self.entities:
                 self.tally.add("Boxes whose type is not an entity, tagged O", box.type)
                 continue
-            value = (document.keys or {}).get(box.type)
+            values = [text for entity, text in document.key_texts if entity == box.type]
             narrows = self.tagging == WITHIN_BOX and box.type not in self.whole_box_entities
-            matches = Finder([box.text], self.alignment).find(value)[0] if value and narrows else []
-            first, last = matches[0] if matches else (0, len(box.text) - 1)
+            finder = Finder([box.text], self.alignment)
+            matches = [match for value in values if narrows for match in finder.find(value)[0][:1]]
+            # Where one value is part of another, the longer is the box's own.
+            first, last = max(matches, key=lambda ends: ends[1] - ends[0], default=(0, len(box.text) - 1))
             spans.append(Span(box.type, start + first, start + last))
         return spans

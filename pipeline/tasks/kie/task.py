@@ -11,7 +11,7 @@ from pipeline.tasks.kie.examples import DocumentDataset
 from pipeline.tasks.kie.loading import digest, load_data
 from pipeline.tasks.kie.model import PickModel
 from pipeline.tasks.kie.settings import check_config
-from pipeline.tasks.kie.tagging import DOCUMENT
+from pipeline.tasks.kie.tagging import BOX, DOCUMENT
 from pipeline.tasks.kie.tags import tag_names
 
 
@@ -28,7 +28,9 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     layout = None
     if trains and plan.may_compile:
         layout = batches.plan_layout(data.splits["train"], plan.largest_share, config.data.buckets)
-    reader = inference.Reader(entities, data.tagging != DOCUMENT, config.predict.min_confidence)
+    reader = inference.Reader(
+        entities, data.tagging != DOCUMENT, config.predict.min_confidence, whole_boxes=data.tagging == BOX
+    )
     has_keys = all(document.keys is not None for documents in data.splits.values() for document in documents)
     if request.mode == "train" and "string_" in config.monitor.metric and not has_keys:
         raise InputError(

@@ -1,17 +1,18 @@
 """comma2k19's layout: a folder for each segment, with a video and a pose for each frame."""
 
 import io
-from collections.abc import Generator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from pipeline.core.errors import InputError, did_you_mean
+from pipeline.core.errors import InputError
 from pipeline.data.files import children, find_path, folded, list_files, portable, read_bytes
+from pipeline.data.lists import listed_items
 from pipeline.data.records import Tally
-from pipeline.data.text import read_lines
 from pipeline.data.video import VIDEO_SUFFIXES, VideoInfo, read_frames
 from pipeline.tasks.planning import labels
 from pipeline.tasks.planning.camera import Camera
@@ -119,22 +120,31 @@ def find_segments(root: Path) -> dict[str, Path]:
     return dict(sorted(found.items()))
 
 
-def read_list(path: Path, segments: Mapping[str, Path], root: Path, tally: Tally) -> list[str]:
-    """The names of the segments that a split list gives, one a line."""
-    known = {folded(name): name for name in segments}
-    chosen: dict[str, None] = {}
-    for number, line in read_lines(path):
+def read_list(path: Path, segments: Collection[str], tally: Tally) -> list[str]:
+    """The names of the segments that a split list gives.
+
+    A line may start from the data's root, or from a folder inside or above it.
+    """
+    exact = {folded(name): name for name in segments}
+    by_ending = defaultdict(list)
+    for key, name in exact.items():
+        # A segment's own folder is just a number, so it takes its route too to name it.
+        for ending in _endings(key)[:-1]:
+            by_ending[ending].append(name)
+
+    def find(line: str) -> list[str]:
         wanted = folded(portable(line.strip('"')).as_posix().replace("|", "_"))
-        if wanted not in known:
-            raise InputError(
-                f"{path}, line {number}: {root} has no segment {line[:200]!r}. Each line is a segment's "
-                f"folder under that root.{did_you_mean(wanted[:200], segments)}"
-            )
-        tally.add(f"Repeated lines in {path.name}, used once", line, known[wanted] in chosen)
-        chosen[known[wanted]] = None
-    if not chosen:
-        raise InputError(f"{path} lists no segments. Give one segment's folder a line.")
-    return list(chosen)
+        if wanted not in exact and wanted in by_ending:
+            return by_ending[wanted]
+        return [exact[ending] for ending in _endings(wanted) if ending in exact][:1]
+
+    return listed_items(path, find, segments, tally, "segment")
+
+
+def _endings(name: str) -> list[str]:
+    """A path, and what remains of it without each of its leading folders in turn."""
+    parts = name.split("/")[-2 * _MAX_DEPTH :]
+    return ["/".join(parts[first:]) for first in range(len(parts))]
 
 
 def video_of(folder: Path) -> Path:

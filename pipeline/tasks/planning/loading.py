@@ -11,10 +11,11 @@ import numpy as np
 
 from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Request
+from pipeline.data.overlaps import Listing, report_overlaps
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
 from pipeline.data.selection import kinds_to_read, requested_splits, whole_split
-from pipeline.data.splits import count_leaks, lacks_validation, with_validation
+from pipeline.data.splits import lacks_validation, with_validation
 from pipeline.tasks.planning import demo
 from pipeline.tasks.planning.labels import Timing
 from pipeline.tasks.planning.segments import Segment
@@ -63,6 +64,7 @@ def load_data(config: Any, request: Request) -> Data:
     splits = _chosen_splits(source, config.data, request)
     if "train" in splits and request.mode != "eval":
         splits["train"] = _long_enough(splits["train"], config.data, root, tally)
+    report_overlaps(splits, _listing, tally, "Segments", "route or video")
     digest, mean, sample, has_velocities = _survey(splits)
     mean = np.array(assets["mean_trajectory"]) if assets else mean
     notes = _contents(source, splits, labelled=request.mode != "predict") + tally.lines()
@@ -81,7 +83,9 @@ def _chosen_splits(source: Source, data: Any, request: Request) -> Splits:
     if whole_split(request) == "all" and not request.assets:  # The baseline needs a mean trajectory.
         return dict.fromkeys(("train", "all"), source.everything())
     read_whole = source.unlabelled if request.mode == "predict" else source.everything
-    return requested_splits(request, source.root, read_whole, partial(_read_splits, source, data, request))
+    return requested_splits(
+        request, source.root, read_whole, partial(_read_splits, source, data, request), source.tally
+    )
 
 
 def _read_splits(source: Source, data: Any, request: Request) -> Splits:
@@ -90,9 +94,11 @@ def _read_splits(source: Source, data: Any, request: Request) -> Splits:
     splits = source.read_splits(files, kinds_to_read(request, carves))
     if carves and "train" in splits:
         splits = with_validation(splits, data, lambda segment: segment.route, source.tally, "Segments")
-    leak = "Segments of {} on a route that is also trained on"
-    count_leaks(splits, lambda segment: [segment.route], source.tally, leak)
     return splits
+
+
+def _listing(segment: Segment) -> Listing:
+    return Listing(segment.id, segment.files, segment.route, labels=hash(segment.annotations()))
 
 
 def _long_enough(segments: Sequence[Segment], data: Any, root: Path, tally: Tally) -> list[Segment]:

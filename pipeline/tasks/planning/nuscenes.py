@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline.core.errors import InputError
-from pipeline.data.files import find_path, portable
+from pipeline.data.files import PathFinder, portable
 from pipeline.data.images import read_image
 from pipeline.data.records import Tally, field, located, numbers, sequence, text
 from pipeline.data.text import read_json
@@ -58,7 +58,8 @@ def read_scenes(path: Path, root: Path, camera: Camera, tally: Tally, *, labelle
     """A flat list of samples is read too. A scene ends wherever a sample does not follow the one before."""
     content = sequence(read_json(path), str(path))
     flat = bool(content) and isinstance(content[0], dict)
-    folder = find_path(root, "nuscenes") or root
+    finder = PathFinder()
+    folder = finder.find(root, "nuscenes") or root
     runs: list[tuple[list[Path], list[np.ndarray], np.ndarray | None]] = []
     points = None
     for number, samples in enumerate([content] if flat else content):
@@ -68,7 +69,7 @@ def read_scenes(path: Path, root: Path, camera: Camera, tally: Tally, *, labelle
             where = f"sample {place}" if flat else f"scene {number}, sample {place}"
             with located(f"{path}, {where}"):
                 previous, current = (
-                    _image(folder, name) for name in sequence(field(sample, "imgs"), "imgs", 2)
+                    _image(folder, name, finder) for name in sequence(field(sample, "imgs"), "imgs", 2)
                 )
                 if not place or runs[-1][0][-1] != previous:
                     tally.add(
@@ -87,11 +88,11 @@ def read_scenes(path: Path, root: Path, camera: Camera, tally: Tally, *, labelle
     ]
 
 
-def _image(folder: Path, name: Any) -> Path:
+def _image(folder: Path, name: Any, finder: PathFinder) -> Path:
     relative = portable(text(name, "each value of imgs"))
     if relative.is_absolute() or ".." in relative.parts:
         raise InputError(f"the image {name!r} should be a path under {folder}.")
-    path = find_path(folder, str(relative))
+    path = finder.find(folder, str(relative))
     if path is None:
         raise InputError(f"the image {name!r} is not in {folder}. Add it, or take the sample out.")
     return path

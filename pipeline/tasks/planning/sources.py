@@ -1,14 +1,18 @@
 """A data folder in either format: which segments it has, and whether each can be used."""
 
+import functools
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from pipeline.core.errors import InputError
 from pipeline.core.task import Request
+from pipeline.data.division import with_remainder
 from pipeline.data.files import find_path, list_files
+from pipeline.data.lists import find_lists
 from pipeline.data.records import Tally
-from pipeline.data.splits import in_order, keys_for, kind_of, split_files
+from pipeline.data.splits import keys_for, kind_of, split_files
+from pipeline.data.tables import TABLE_SUFFIXES
 from pipeline.data.video import VIDEO_SUFFIXES, VideoInfo
 from pipeline.tasks.planning import comma, nuscenes
 from pipeline.tasks.planning.camera import COMMA_SIZE, Camera, View
@@ -48,25 +52,30 @@ class Source:
         if request.mode != "predict":
             self._check_format(assets["format"] if assets else self.format)
 
-    def split_files(self) -> dict[str, Path]:
+    def split_files(self) -> dict[str, list[Path]]:
         if self.root.is_file():
             raise InputError(f"{self.root} is one file. Name its folder, or score it with --split=all.")
-        candidates = self._tables if self.format == NUSCENES else list_files(self.root, {".txt"})
+        candidates = self._tables if self.format == NUSCENES else self._lists
         return split_files(self.root, keys_for(self.root, self._data, self._request), candidates)
 
-    def read_splits(self, files: Mapping[str, Path], kinds: Collection[str]) -> Splits:
+    def read_splits(self, files: Mapping[str, list[Path]], kinds: Collection[str]) -> Splits:
         """The splits of these kinds. With no training list, all the other segments are for training."""
         if self.format == NUSCENES:
-            return {name: self._scenes([path]) for name, path in files.items() if kind_of(name) in kinds}
-        members = {name: self._members(path) for name, path in files.items()}
-        taken = {name for names in members.values() for name in names}
-        rest = [name for name in self._folders if name not in taken]
-        if "train" in members:
-            for name in rest:
-                self.tally.add("Segments that no split lists", name)
-        elif rest:
-            members["train"] = rest
-        return self._drives(in_order({split: members[split] for split in members if kind_of(split) in kinds}))
+            for path in self._tables:
+                unused = not any(path in paths for paths in files.values())
+                self.tally.add("Annotation files that no split uses", path.name, unused)
+            return {name: self._scenes(paths) for name, paths in files.items() if kind_of(name) in kinds}
+        listed = {
+            split: [name for path in paths for name in self._members(path)] for split, paths in files.items()
+        }
+        members, rest = with_remainder(listed, self._folders, self._lists, self._members)
+        for name in rest:
+            self.tally.add("Segments that no split lists", name)
+        return self._drives({split: names for split, names in members.items() if kind_of(split) in kinds})
+
+    @functools.cached_property
+    def _lists(self) -> list[Path]:
+        return find_lists(self.root, [self.root], TABLE_SUFFIXES)
 
     def everything(self) -> list[Segment]:
         if self.format == NUSCENES:
@@ -99,7 +108,7 @@ class Source:
 
     def _members(self, path: Path) -> list[str]:
         if not path.is_dir():
-            return comma.read_list(path, self._folders, self.root, self.tally)
+            return comma.read_list(path, self._folders, self.tally)
         return [name for name, folder in self._folders.items() if folder.is_relative_to(path)]
 
     def _scenes(self, paths: Iterable[Path], labelled: bool = True) -> list[Segment]:

@@ -1,21 +1,16 @@
-"""A detector's boxes, from COCO results files, joined to scenes."""
+"""Choosing which of a detector's boxes a scene gets."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pipeline.core.errors import InputError, did_you_mean, listed
-from pipeline.data import records
 from pipeline.data.boxes import clip
-from pipeline.data.coco import id_field, read_bbox
-from pipeline.data.files import existing_path, find_path, folded, portable
-from pipeline.data.records import Tally, located
-from pipeline.data.splits import split_of
-from pipeline.data.text import read_json
+from pipeline.data.files import folded
+from pipeline.data.records import Tally
 from pipeline.tasks.sgg.scenes import NameMatcher, Scene, make_detections
 
 Found = tuple[Sequence[float], str, float]
@@ -79,107 +74,3 @@ def _read_class_map(written: str, classes: Sequence[str]) -> dict[str, int]:
             )
         renamed[folded(theirs)] = label_of(ours)
     return renamed
-
-
-def detection_files(written: str, root: Path) -> list[Path]:
-    """The files that `data.detections` names, with commas between: as given, or else under `root`."""
-    names = (
-        [written]
-        if Path(written).is_file()
-        else [name.strip() for name in written.split(",") if name.strip()]
-    )
-    under_root = (None if Path(name).exists() else find_path(root, name) for name in names)
-    return [
-        path or existing_path(name, "config.data.detections")
-        for name, path in zip(names, under_root, strict=True)
-    ]
-
-
-def read_detections(paths: Sequence[Path], scenes: Sequence[Scene], tally: Tally) -> dict[Scene, list[Found]]:
-    """The detections of each scene that has some. A record's names win over its ids."""
-    finder = _SceneFinder(scenes)
-    found: dict[Scene, list[Found]] = defaultdict(list)
-    for path in paths:
-        document, split = read_json(path), split_of(path.stem)
-        with located(path):
-            for position, record in enumerate(_records(document)):
-                with located(f"record {position}"):
-                    scene = finder.find(records.mapping(record, "a detection"), split)
-                    if scene is None:
-                        tally.add("Detections on images that are not in use", _image_of(record))
-                    else:
-                        found[scene].append(_read_detection(record, scene))
-    return found
-
-
-def _records(document: Any) -> Iterator[Any]:
-    """A list of results as it is, or the annotations of a whole COCO file with their names filled in."""
-    if not isinstance(document, dict):
-        yield from records.sequence(document, "a COCO results file")
-        return
-    tables = {}
-    for table, id_key, name, key in (
-        ("images", "image_id", "file_name", "file_name"),
-        ("categories", "category_id", "name", "category_name"),
-    ):
-        entries = records.sequence(document.get(table, []), table)
-        tables[id_key, key] = {id_field(entry, "id"): records.field(entry, name) for entry in entries}
-    for record in records.sequence(records.field(document, "annotations"), "annotations"):
-        yield {key: names.get(id_field(record, id_key)) for (id_key, key), names in tables.items()} | record
-
-
-def _image_of(record: dict[str, Any]) -> object:
-    return record.get("file_name") or record["image_id"]
-
-
-def _read_detection(record: dict[str, Any], scene: Scene) -> Found:
-    box = read_bbox(record)
-    score = records.number(records.field(record, "score"), "score")
-    if not 0 <= score <= 1:
-        raise InputError(f"score is {score}; it should be a probability, from 0 to 1.")
-    if record.get("category_name"):
-        return box, records.text(record["category_name"], "category_name"), score
-    class_id = id_field(record, "category_id")
-    return box, scene.source.class_names.get(class_id, f"id {class_id}"), score
-
-
-class _SceneFinder:
-    def __init__(self, scenes: Sequence[Scene]) -> None:
-        self._by_id: dict[int | str, list[Scene]] = defaultdict(list)
-        self._by_stem: dict[str, list[Scene]] = defaultdict(list)
-        for scene in scenes:
-            self._by_id[scene.id].append(scene)
-            self._by_stem[folded(portable(scene.name).stem)].append(scene)
-        self._known: dict[tuple[object, ...], Scene | None] = {}
-
-    def find(self, record: dict[str, Any], split: str | None) -> Scene | None:
-        """The record's scene. `split` is the one in the results file's name."""
-        name = records.text(record["file_name"], "file_name") if record.get("file_name") else None
-        image_id = None if name else id_field(record, "image_id")
-        key = name, image_id, split
-        if key not in self._known:
-            matches = self._named(name) if name else self._by_id.get(image_id, [])  # type: ignore[arg-type]
-            if split and (len(matches) > 1 or not name):
-                matches = [scene for scene in matches if scene.source.split in (None, split)]
-            if len(matches) > 1:
-                raise InputError(
-                    f"the image {name or image_id!r} could be any of "
-                    f"{listed(f'{scene.name} in {scene.source.path}' for scene in matches)}. Give each "
-                    "record a distinct file_name, or use one results file for each split, with the "
-                    "split in its name."
-                )
-            self._known[key] = matches[0] if matches else None
-        return self._known[key]
-
-    def _named(self, name: str) -> list[Scene]:
-        wanted = portable(folded(name))
-        matches = self._by_stem.get(wanted.stem) or self._by_stem.get(wanted.name, [])
-        # Images of one name are told apart by as many of their folders as the record gives.
-        for depth in range(1, len(wanted.parts) + 1):
-            closer = [
-                scene
-                for scene in matches
-                if portable(folded(str(scene.image or scene.name))).parts[-depth:] == wanted.parts[-depth:]
-            ]
-            matches = closer or matches
-        return matches

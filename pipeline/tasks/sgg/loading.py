@@ -11,16 +11,18 @@ from typing import Any
 from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Request
 from pipeline.data import records
-from pipeline.data.files import find_path, portable
+from pipeline.data.files import find_path, folded, portable
 from pipeline.data.images import images_to_predict
+from pipeline.data.overlaps import Listing, report_overlaps
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
 from pipeline.data.selection import requested_splits
 from pipeline.data.splits import keys_for
 from pipeline.tasks.sgg import demo, formats
-from pipeline.tasks.sgg.detections import DetectionFilter, detection_files, read_detections
+from pipeline.tasks.sgg.detection_files import read_detections
+from pipeline.tasks.sgg.detections import DetectionFilter
 from pipeline.tasks.sgg.detector import Detector
-from pipeline.tasks.sgg.placing import find_images, image_folder, place
+from pipeline.tasks.sgg.placing import find_images, image_finder, place
 from pipeline.tasks.sgg.scenes import Scene, Source, Vocabulary, make_scene, merge_vocabularies, relabel
 from pipeline.tasks.sgg.splits import Corpus, Splits, complete_splits, read_corpus, without_repeats
 
@@ -49,6 +51,7 @@ def load_data(config: Any, request: Request) -> Data:
         root,
         lambda: corpus.scenes,
         partial(complete_splits, corpus, _data_keys(root, config, request), tally),
+        tally,
         trainable="split with a relation between two boxes",
     )
     if assets is None:
@@ -61,15 +64,15 @@ def load_data(config: Any, request: Request) -> Data:
     images = _images(scenes, corpus, root, config, request)
     uses_images = bool(images) if assets is None else assets["uses_images"]
     ready = [
-        place(relabelled, images.get(scene), config.data.max_boxes, tally)
+        place(relabelled, images.get(scene), config.data, tally)
         for scene, relabelled in zip(scenes, relabel(scenes, vocabulary, tally), strict=True)
     ]
     if _needs_detections(config, request, corpus):
         ready = _with_detections(ready, vocabulary, root, config, request, tally)
     prepared = dict(zip(scenes, ready, strict=True))
     splits = {name: [prepared[scene] for scene in members] for name, members in splits.items()}
-    if corpus.format in formats.FORMATS and not formats.FORMATS[corpus.format].scores_repeats:
-        splits |= {name: without_repeats(splits[name], tally) for name in splits if name != "train"}
+    report_overlaps(splits, _listing, tally, "Images", "picture" if images else "file name")
+    splits |= {name: without_repeats(splits[name], tally) for name in splits if name != "train"}
     _check_splits(splits, root)
     notes = _describe(root, corpus.format, vocabulary, splits, uses_images) + tally.lines()
     return Data(vocabulary, class_names, uses_images, splits, notes)
@@ -123,13 +126,15 @@ def _images(
     blind = request.assets is not None and not request.assets["uses_images"]
     if blind and request.mode != "predict" and not config.model.detector:
         return {}
-    folder = image_folder(root, _data_keys(root, config, request).images)
-    images = find_images(scenes, folder) if folder else {}
+    finder = image_finder(root, _data_keys(root, config, request).images)
+    origin = {scene: name for name, members in corpus.splits.items() for scene in members}
+    images = find_images({scene: origin.get(scene, "") for scene in scenes}, finder) if finder else {}
     named = config.data.images.lower() not in ("", "auto", "none") and request.data is None
     if not images and (named or (request.assets is not None and request.assets["uses_images"])):
         raise InputError(
             f"The model needs the images, such as {listed((scene.name for scene in scenes), 2)}, but "
-            f"none is under {folder or root}. Name their folder in config.data.images."
+            f"none is under {finder.folder_of('train') if finder else root}. Name their folder in "
+            "config.data.images."
         )
     return images
 
@@ -155,7 +160,9 @@ def _with_detections(
     if not (written or config.model.detector or config.data.root or request.data):
         written = str(root / demo.DETECTIONS)
     if written:
-        by_scene = read_detections(detection_files(written, root), scenes, tally)
+        by_scene = read_detections(
+            written, config.data.detection_classes, root, scenes, vocabulary.classes, tally
+        )
         if not by_scene:
             raise InputError(
                 f"config.data.detections: no record of {written} is about an image of {root}, such as "
@@ -172,12 +179,20 @@ def _with_detections(
         found = Detector(config, request).detect_all(images)
     else:
         raise InputError(
-            "The boxes have to come from a detector: name a COCO results file in --config.data.detections, "
-            "or a Hugging Face detector in --config.model.detector (such as facebook/detr-resnet-50)."
+            "The boxes have to come from a detector: name COCO results or YOLO's labels in "
+            "--config.data.detections, or a Hugging Face detector in --config.model.detector (such as "
+            "facebook/detr-resnet-50)."
         )
     result = [keep.attach(scene, boxes) for scene, boxes in zip(scenes, found, strict=True)]
     keep.report()
     return result
+
+
+def _listing(scene: Scene) -> Listing:
+    labels = hash(tuple(array.tobytes() for array in (scene.boxes, scene.labels, scene.relations)))
+    if scene.image is None:
+        return Listing(scene.name, origin=folded(scene.name), labels=labels)
+    return Listing(scene.name, [scene.image], labels=labels)
 
 
 def _check_splits(splits: Splits, root: Path) -> None:

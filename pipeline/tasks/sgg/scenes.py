@@ -32,6 +32,8 @@ class Source:
     """The split in the file's name. Image ids are often unique only within it."""
     scales_with_image: bool = False
     """Whether the boxes were stored relative to the image's long side."""
+    scores_repeats: bool = True
+    """Whether a relation that is written twice counts twice in evaluation."""
 
 
 class Detections(NamedTuple):
@@ -57,6 +59,8 @@ class Scene:
     """[relations, 3]: subject box, object box, predicate."""
     image: Path | None = None
     detections: Detections | None = None
+    size_is_guessed: bool = False
+    """Whether the image is only taken to end where its boxes do."""
 
     @property
     def triplets(self) -> np.ndarray:

@@ -1,26 +1,29 @@
 """Reading a data folder and dividing its scenes into splits."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pipeline.data.files import find_path, folded, list_files, portable
+from pipeline.data import records
+from pipeline.data.division import Contents, divide
+from pipeline.data.files import children, find_path, portable
+from pipeline.data.lists import find_lists, is_list, layout_folder, list_suffixes, listed_items
+from pipeline.data.lookup import Names
 from pipeline.data.records import Tally
-from pipeline.data.selection import listed_items
 from pipeline.data.splits import (
-    count_leaks,
     in_order,
     kind_of,
     lacks_validation,
+    open_splits,
+    role_of,
     split_files,
-    split_of,
     with_validation,
 )
-from pipeline.data.text import read_lines
 from pipeline.tasks.sgg import formats
 from pipeline.tasks.sgg.scenes import Annotations, Scene, Source
 
@@ -40,61 +43,80 @@ class Corpus:
 
 def read_corpus(root: Path, data: Any, tally: Tally) -> Corpus:
     """Reads `root`, a folder or one annotation file, and finds its splits. `data` is `config.data`."""
-    detected = formats.detect(root, data.format)
-    if detected is None:
+    detect = functools.cache(lambda path: formats.detect(path, data.format))
+    inner, folder = layout_folder(root, detect), root if root.is_dir() else root.parent
+    if (detected := detect(inner)) is None:
         raise formats.unrecognised(root, data.format)
     name, files = detected
-    reader = formats.FORMATS[name]
-    folder = root if root.is_dir() else root.parent
+    suffixes = list_suffixes(files, folder)
+    places = ([inner, root], [find_path(inner, "splits")])
+    lists = list(
+        {path: None for group in places for path in find_lists(root, group, suffixes, plain_names=True)}
+    )
     # An annotation file that is named after a split wins over a list of that name.
-    chosen = split_files(folder, data, _list_files(root)) | split_files(folder, data, files)
+    chosen = split_files(folder, data, lists) | split_files(folder, data, files)
+    format_of = dict.fromkeys(files, name)
+    if data.format == "auto" and all(role_of(path, folder) for path in files):
+        more = _in_other_formats(inner, open_splits(chosen, data))
+        chosen, format_of = split_files(folder, data, more) | chosen, format_of | more
+    for split, paths in chosen.items():
+        chosen[split] = []
+        for path in paths:
+            known = (format_of[path], [path]) if path in format_of and path.is_file() else None
+            own, inside = (
+                known or (path.is_dir() and formats.detect(path, name)) or detect(path) or (name, [path])
+            )
+            chosen[split] += inside
+            format_of |= {file: own for file in inside if not is_list(file)}
 
-    members = {
-        split: (reader.find_fn(path) or [path]) if path.is_dir() else [path]
-        for split, path in chosen.items()
-        if path.is_dir() or path.suffix.lower() in formats.ANNOTATION_SUFFIXES
-    }
-    kinds = {path: kind_of(split) for split, paths in members.items() for path in paths}
+    kinds = {path: kind_of(split) for split, paths in chosen.items() for path in paths if path in format_of}
     parts = {
-        path: _marked(reader.read_fn(path, tally), kinds.get(path) or _split_in_name(path, folder))
-        for path in dict.fromkeys([*members.get("train", []), *files, *kinds])
+        path: _marked(
+            formats.FORMATS[format_of[path]].read_fn(path, tally), kinds.get(path) or role_of(path, folder)
+        )
+        for path in dict.fromkeys([*(path for path in kinds if kinds[path] == "train"), *files, *kinds])
     }
     scenes = [scene for part in parts.values() for scene in part.scenes]
-    splits = {
-        split: [scene for path in members[split] for scene in parts[path].scenes]
-        if split in members
-        else _select(scenes, chosen[split], tally)
-        for split in chosen
+    # A file that has a role belongs to that split as a whole.
+    contents = {
+        path: Contents(part.scenes, {} if part.source.split else part.splits) for path, part in parts.items()
     }
-    if "train" in members:  # A list may set images of the training file aside.
-        listed = {scene for split in chosen.keys() - members.keys() for scene in splits[split]}
-        splits["train"] = [scene for scene in splits["train"] if scene not in listed]
-    unassigned = [part for part in parts.values() if part.source.split is None]
-    splits = in_order(splits | _remaining_splits(unassigned, splits, data))
-    return Corpus(name, [part.source for part in parts.values()], scenes, splits)
+    select = functools.partial(_select, scenes, tally)
+    splits = divide(folder, data, chosen, contents, tally, lists=lists, select_fn=select)
+    names = " and ".join(dict.fromkeys(format_of[path] for path in parts))
+    return Corpus(names, [part.source for part in parts.values()], scenes, splits)
+
+
+def _in_other_formats(root: Path, lacking: Collection[str]) -> dict[Path, str]:
+    """Annotation file -> format, for the files and folders that are named after a split that is lacking."""
+    places = [root, *filter(None, [find_path(root, "annotations")])]
+    named = [path for place in places for path in children(place) if role_of(path, root) in lacking]
+    return {file: name for path in named for file, name in formats.with_relations(path).items()}
 
 
 def complete_splits(corpus: Corpus, data: Any, tally: Tally) -> Splits:
     """The splits as they are trained on and scored, with a validation split carved if there is none."""
     splits = dict(corpus.splits)
-    assigned = {scene for scenes in splits.values() for scene in scenes}
+    assigned = {scene.name for scenes in splits.values() for scene in scenes}
     for scene in corpus.scenes:
-        if scene not in assigned and len(scene.relations):
+        if scene.name not in assigned and len(scene.relations):
             tally.add("Annotated images that no split holds", scene.name)
     train = [scene for scene in splits.pop("train", []) if _has_pair(scene)]
     idle = len(corpus.splits.get("train", [])) - len(train)
     tally.add("Training images left out for having no relation between two boxes", count=idle)
     splits = in_order({"train": train, **splits} if train else splits)
-    count_leaks(splits, lambda scene: [scene], tally, "Images of {} that are also trained on")
     if lacks_validation(splits, data):
         return with_validation(splits, data, lambda scene: portable(scene.name).name, tally, "Images")
     return splits
 
 
 def without_repeats(scenes: Iterable[Scene], tally: Tally) -> list[Scene]:
-    """The scenes with each relation once."""
+    """The scenes with each relation once, where their format scores them so."""
     result = []
     for scene in scenes:
+        if scene.source.scores_repeats:
+            result.append(scene)
+            continue
         _, first = np.unique(scene.relations, axis=0, return_index=True)
         tally.add("Repeated relations, scored once", count=len(scene.relations) - len(first))
         result.append(replace(scene, relations=scene.relations[np.sort(first)]))
@@ -105,20 +127,6 @@ def _has_pair(scene: Scene) -> bool:
     return bool((scene.relations[:, 0] != scene.relations[:, 1]).any())
 
 
-def _named(data: Any) -> set[str]:
-    return {split for split in ("train", "val", "test") if data[split].strip()}
-
-
-def _list_files(root: Path) -> list[Path]:
-    folders = filter(None, (root, find_path(root, "splits")))
-    return [path for folder in folders for path in list_files(folder, {".txt"}) if path.stem.isalpha()]
-
-
-def _split_in_name(path: Path, folder: Path) -> str | None:
-    """The split that a file was made for, even when `data.val=none` or another file sets it aside."""
-    return split_of(str(path.relative_to(folder)))
-
-
 def _marked(part: Annotations, split: str | None) -> Annotations:
     source = replace(part.source, split=split)
     marked = {scene: replace(scene, source=source) for scene in part.scenes}
@@ -126,24 +134,14 @@ def _marked(part: Annotations, split: str | None) -> Annotations:
     return Annotations(source, list(marked.values()), splits)
 
 
-def _remaining_splits(parts: Sequence[Annotations], chosen: Mapping[str, list[Scene]], data: Any) -> Splits:
-    """The splits that no file was chosen for: as the annotations define them, or else all is for training."""
-    taken = {scene for scenes in chosen.values() for scene in scenes}
-    found: Splits = defaultdict(list)
-    for part in parts:
-        for split, scenes in (part.splits or {"train": part.scenes}).items():
-            if split not in chosen and split not in _named(data):
-                found[split].extend(scene for scene in scenes if scene not in taken)
-    return {split: scenes for split, scenes in found.items() if scenes}
-
-
-def _select(scenes: Sequence[Scene], path: Path, tally: Tally) -> list[Scene]:
-    """The scenes that a text file lists, one a line, by image name (with or without suffix) or by id."""
-    by_name: dict[str, list[Scene]] = defaultdict(list)
+def _select(scenes: Sequence[Scene], tally: Tally, path: Path) -> list[Scene]:
+    """The scenes that a list names, by image name or else by id."""
+    names = Names((scene.name, scene) for scene in scenes)
     by_id: dict[int | str, list[Scene]] = defaultdict(list)
     for scene in scenes:
-        name = portable(folded(scene.name))
-        for key in {str(name), name.name, name.stem}:
-            by_name[key].append(scene)
         by_id[scene.id].append(scene)
-    return listed_items(path, read_lines(path), by_name, tally, "annotated image", by_id)
+
+    def find(name: str) -> list[Scene]:
+        return names.find(name) or (by_id.get(records.identifier(name, "a name"), []) if name else [])
+
+    return listed_items(path, find, names.by_stem, tally, "annotated image")

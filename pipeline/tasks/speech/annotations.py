@@ -1,4 +1,4 @@
-"""SALMONN's annotation files, and the sound that a record stands for."""
+"""Annotated utterances, and the sound that each stands for."""
 
 import reprlib
 import unicodedata
@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from pipeline.core.errors import InputError
 from pipeline.data import records
 from pipeline.data.audio import AudioInfo, audio_info, read_audio
-from pipeline.data.files import find_path, portable
+from pipeline.data.files import PathFinder, portable
 from pipeline.data.records import Tally, located
-from pipeline.data.text import read_json
+from pipeline.tasks.speech import formats
 from pipeline.tasks.speech.framing import RATE
 
 DEFAULT_TASK = "asr"
@@ -23,7 +23,19 @@ UNANNOTATED = "--data"
 GAP_SAMPLES = RATE // 10
 MAX_TEXT_CHARACTERS = 100_000
 _SHOWN_FAULTS = 5
-_FIELDS = {"path", "text", "task", "Q", "expand_wav"}
+_FIELDS = {"task", "Q", "expand_wav"}
+_ROUNDING_SECONDS = 0.1  # Manifests round their durations, and decoders differ about an MP3's.
+_OVERRUN_SECONDS = 0.5
+
+
+class Part(NamedTuple):
+    """The stretch of a recording that an utterance is."""
+
+    start: float
+    """In seconds."""
+    samples: int
+    """At 16 kHz."""
+    channel: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +50,16 @@ class Utterance:
     task: str = DEFAULT_TASK
     question: str = ""
     text: str | None = None
+    part: Part | None = None
+    """Of the first file. None for the whole of its first channel."""
+    subset: str = ""
+    """What the record's own `split` field says."""
 
     @property
     def id(self) -> str:
         return self.names[0]
+
+    name = id
 
 
 def read_samples(utterance: Utterance, max_samples: int) -> np.ndarray:
@@ -49,9 +67,11 @@ def read_samples(utterance: Utterance, max_samples: int) -> np.ndarray:
     pieces: list[np.ndarray] = []
     room = max_samples
     with located(utterance.where):
-        for file in utterance.files:
+        for position, file in enumerate(utterance.files):
             if room > 0:
-                pieces += [read_audio(file, RATE, room), np.zeros(GAP_SAMPLES, np.float32)]
+                start, samples, channel = (not position and utterance.part) or Part(0.0, room, 0)
+                sound = read_audio(file, RATE, min(samples, room), start=start, channel=channel)
+                pieces += [sound, np.zeros(GAP_SAMPLES, np.float32)]
                 room -= len(pieces[-2]) + GAP_SAMPLES
     whole = len(pieces) == 2 * len(utterance.files)
     return np.concatenate(pieces[:-1] if whole else pieces)[:max_samples]
@@ -60,19 +80,23 @@ def read_samples(utterance: Utterance, max_samples: int) -> np.ndarray:
 class AnnotationReader:
     """Reads every sound file's header, once, so that a bad one stops the run before it trains."""
 
-    def __init__(self, root: Path, tally: Tally) -> None:
-        self._root, self._tally = root, tally
+    def __init__(self, root: Path, data: Any, tally: Tally) -> None:
+        """`data` is `config.data`."""
+        self._root, self._data, self._tally = root, data, tally
         self._headers: dict[Path, AudioInfo] = {}
+        self._finder = PathFinder()
+        self.formats: dict[str, None] = {}
+        """Those that were read so far."""
 
     def annotations(self, path: Path, labelled: bool) -> list[Utterance]:
-        content = read_json(path)
-        with located(path):
-            listed = content if isinstance(content, list) else records.field(content, "annotation")
-            if not records.sequence(listed, "'annotation'"):
-                raise InputError("it has no records.")
+        """`path` is an annotation file, or one of LibriSpeech's folders."""
+        usual = "table" if formats.suffix_of(path) in (*formats.TABLE_SUFFIXES, ".txt") else formats.SALMONN
+        name = formats.format_of(path, self._data.text_field) or usual
+        self.formats[name] = None
+        folder = path.absolute().parent if path.is_dir() else path.parent
         return _each(
-            partial(self._record, record, path.parent, f"{path}, record {number}", labelled)
-            for number, record in enumerate(listed, start=1)
+            partial(self._record, record, name, folder, where, labelled)
+            for where, record in formats.read(path, name, self._tally)
         )
 
     def sounds(self, paths: Iterable[Path]) -> list[Utterance]:
@@ -83,33 +107,75 @@ class AnnotationReader:
         name = path.relative_to(self._root).as_posix().encode(errors="backslashreplace").decode()
         return Utterance((name,), (path,), self._length((path,)), UNANNOTATED)
 
-    def _record(self, record: Any, folder: Path, where: str, labelled: bool) -> Utterance:
+    def _record(self, record: Any, format: str, folder: Path, where: str, labelled: bool) -> Utterance:
         with located(where):
-            first, more = records.field(record, "path"), record.get("expand_wav") or []
+            path_field, text_field = self._fields(records.mapping(record, "the record"), format)
+            asked = "q" if format == "table" else "Q"
+            first, more = records.field(record, path_field), record.get("expand_wav") or []
             more = [more] if isinstance(more, str) else records.sequence(more, "'expand_wav'")
-            names = (_name(first, "'path'"), *(_name(name, "each of 'expand_wav'") for name in more))
+            names = (_name(first, repr(path_field)), *(_name(name, "each of 'expand_wav'") for name in more))
             files = tuple(self._find(name, folder) for name in names)
-            task, question = (
-                "" if record.get(key) is None else clean_text(record[key], repr(key)) for key in ("task", "Q")
+            task, question, subset = (
+                "" if record.get(key) is None else clean_text(record[key], repr(key))
+                for key in ("task", asked, None if format == formats.SALMONN else "split")
             )
-            text = clean_text(records.field(record, "text"), "'text'") if labelled else None
-            for key in sorted(record.keys() - _FIELDS):
+            text = clean_text(records.field(record, text_field), repr(text_field)) if labelled else None
+            samples, read = self._length(files), {path_field, text_field, asked, *_FIELDS}
+            part = None
+            if path_field == "audio_filepath" or (format != formats.SALMONN and "offset" in record):
+                whole = self._headers[files[0]].samples_at(RATE)
+                part = self._part(record, format, self._headers[files[0]], names[0])
+                samples += part.samples - whole if part else 0
+                read |= {"offset", "duration", *(["channel"] if format == "lhotse" else [])}
+            for key in sorted(record.keys() - read - ({"split"} if subset else set())):
                 self._tally.add("Fields that are not read", ascii(key))
             if text == "":
                 self._tally.add("Records with an empty text, whose answer is the end token alone", names[0])
-            return Utterance(names, files, self._length(files), where, task or DEFAULT_TASK, question, text)
+            return Utterance(names, files, samples, where, task or DEFAULT_TASK, question, text, part, subset)
+
+    def _fields(self, record: dict[str, Any], format: str) -> tuple[str, str]:
+        """The names of the path and of the text."""
+        named = self._data.text_field
+        if format == formats.SALMONN:
+            return "path", named or "text"
+        path, text = (
+            next((key for key in keys if key in record), keys[0])
+            for keys in (formats.PATH_FIELDS, formats.TEXT_FIELDS)
+        )
+        if format in ("lhotse", "librispeech") or not named:
+            return path, text
+        return path, formats.column_key(named) if format == "table" else named
+
+    def _part(self, record: dict[str, Any], format: str, header: AudioInfo, name: str) -> Part | None:
+        """What `offset` and `duration` select. None if that is the whole file."""
+        length = header.frames / header.rate
+        start, duration = (records.number(record.get(key) or 0, key) for key in ("offset", "duration"))
+        channel = records.index(record["channel"], "channel", header.channels) if format == "lhotse" else 0
+        stop = start + duration if duration else length
+        if not 0 <= start < min(stop, length) or (start and stop > length + _OVERRUN_SECONDS):
+            raise InputError(f"it runs from {start:g} to {stop:g} s, but {name} has {length:.2f} s.")
+        self._tally.add(
+            "Records whose duration is longer than their file", name, stop > length + _OVERRUN_SECONDS
+        )
+        stop = length if stop > length - _ROUNDING_SECONDS else stop
+        if (start, stop, channel) == (0, length, 0):
+            return None
+        self._tally.add("Records that are a part of their file", name)
+        return Part(start, max(1, round((stop - start) * RATE)), channel)
 
     def _find(self, name: str, folder: Path) -> Path:
-        try:
-            found = find_path(folder, name) or find_path(self._root, name)
-        except OSError as error:
-            raise InputError(f"{reprlib.repr(name)} cannot be opened: {error.strerror}.") from None
-        if found is None:
-            raise InputError(
-                f"{folder / name} does not exist. A path is absolute, or starts from the annotation "
-                "file's folder or from config.data.root."
-            )
-        return found
+        places = list(dict.fromkeys([folder, self._root]))
+        for place in [*places, folder / "clips"]:  # Common Voice names its files without their folder.
+            if found := self._finder.find(place, name):
+                return found
+        for place in places:
+            if found := self._finder.find_moved(place, name):
+                self._tally.add("Sound files found without the leading folders of their path", name)
+                return found
+        raise InputError(
+            f"{str(folder / name)[:300]} does not exist. A path is absolute, or starts from the annotation "
+            "file's folder or from config.data.root."
+        )
 
     def _length(self, files: tuple[Path, ...]) -> int:
         for file in files:

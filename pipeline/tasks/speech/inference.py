@@ -47,6 +47,8 @@ def describe(rows: Sequence[Example], outputs: Outputs, speller: Speller) -> lis
     for index, row in enumerate(rows):
         utterance = row.utterance
         record: dict[str, Any] = {"id": utterance.id, "task": utterance.task, "prompt": str(row.prompt)}
+        if utterance.part:
+            record["offset"] = utterance.part.start
         if utterance.names[1:]:
             record["expand_wav"] = list(utterance.names[1:])
         if "generated" in outputs:

@@ -13,26 +13,26 @@ from pipeline.core.errors import InputError, did_you_mean, listed
 from pipeline.core.task import Request
 from pipeline.data.audio import AUDIO_SUFFIXES
 from pipeline.data.files import find_path, list_files
+from pipeline.data.overlaps import Listing, report_overlaps
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
-from pipeline.data.selection import kinds_to_read, requested_splits, whole_split
-from pipeline.data.splits import (
-    count_leaks,
-    keys_for,
-    kind_of,
-    lacks_validation,
-    split_files,
-    split_of,
-    with_validation,
-)
-from pipeline.tasks.speech import demo
+from pipeline.data.selection import requested_splits, whole_split
+from pipeline.data.splits import keys_for, split_of
+from pipeline.tasks.speech import demo, formats
 from pipeline.tasks.speech.annotations import UNANNOTATED, AnnotationReader, Utterance
 from pipeline.tasks.speech.framing import RATE
-from pipeline.tasks.speech.prompts import SLOT, Prompter, PromptTable, free_prompt, read_prompts
+from pipeline.tasks.speech.prompts import (
+    DEFAULT_PROMPTS,
+    SLOT,
+    Prompter,
+    PromptTable,
+    free_prompt,
+    read_prompts,
+)
+from pipeline.tasks.speech.splits import Corpus, Splits, is_prompts
 
 log = logging.getLogger(__name__)
 
-Splits = dict[str, list[Utterance]]
 FREE_TASK = "prompt"
 
 
@@ -63,9 +63,8 @@ class Data:
         for name, utterances in self.splits.items():
             for one in utterances:
                 stems = [Path(file).stem for file in one.names]
-                hashed.update(
-                    json.dumps([name, stems, one.samples, one.task, one.question, one.text]).encode()
-                )
+                about = [name, stems, one.samples, one.task, one.question, one.text, *(one.part or ())]
+                hashed.update(json.dumps(about).encode())
         return hashed.hexdigest()[:32]
 
 
@@ -82,8 +81,12 @@ def load_data(config: Any, request: Request) -> Data:
             "config.data.train."
         )
     root = _root_of(source, config.data.root)
-    train_table, test_table = _prompt_tables(root, config.data, request, tally)
-    splits = _chosen_splits(source, AnnotationReader(root, tally), config.data, request, tally)
+    reader = AnnotationReader(root, config.data, tally)
+    splits = _chosen_splits(source, reader, config.data, request, tally)
+    report_overlaps(splits, _listing, tally, "Records", "sound")
+    # Only SALMONN's layout has prompt files of its own. The other formats hold transcripts.
+    default = DEFAULT_PROMPTS if reader.formats.keys() - {formats.SALMONN} else {}
+    train_table, test_table = _prompt_tables(root, config.data, request, default, tally)
     if request.mode == "predict":
         splits["predict"], test_table = _as_asked(splits["predict"], test_table, config.predict)
 
@@ -106,12 +109,14 @@ def _root_of(source: Path, configured: str) -> Path:
         return source
     root = Path(configured).expanduser()
     inside = (
-        configured and source.suffix.lower() == ".json" and source.resolve().is_relative_to(root.resolve())
+        configured and formats.is_annotation_file(source) and source.resolve().is_relative_to(root.resolve())
     )
     return root if inside else source.parent
 
 
-def _prompt_tables(root: Path, data: Any, request: Request, tally: Tally) -> tuple[PromptTable, PromptTable]:
+def _prompt_tables(
+    root: Path, data: Any, request: Request, default: PromptTable, tally: Tally
+) -> tuple[PromptTable, PromptTable]:
     """(for training, for all else). A run keeps its prompts, unless `data.test_prompts` has been changed."""
     if request.assets:
         stored = request.assets["prompts"]
@@ -122,6 +127,11 @@ def _prompt_tables(root: Path, data: Any, request: Request, tally: Tally) -> tup
         train = _read_table(root, "train", data.train_prompts, tally)
     test = _read_table(root, "test", data.test_prompts, tally)
     if not train and not test:
+        if default and data.train_prompts != "none" and not request.assets:
+            tally.add(
+                "Tasks given the default prompts (config.data.train_prompts)", listed(default), len(default)
+            )
+            return default, {task: prompts[:1] for task, prompts in default.items()}
         if data.train_prompts != "none":
             log.warning(
                 "There is no prompt file in %s, so the model gets the audio alone and cannot tell tasks "
@@ -152,19 +162,11 @@ def _read_table(root: Path, split: str, name: str, tally: Tally) -> PromptTable:
             raise InputError(f"{key}={name!r}: there is no such file under {root} or {Path.cwd()}.{hint}")
         return read_prompts(path, tally)
     found = [
-        path for path in list_files(root, {".json"}) if _is_prompts(path) and split_of(path.stem) == split
+        path for path in list_files(root, {".json"}) if is_prompts(path) and split_of(path.stem) == split
     ]
     if len(found) > 1:
         raise InputError(f"{listed(found)} all look like {split} prompts. Name one in {key}.")
     return read_prompts(found[0], tally) if found else {}
-
-
-def _is_prompts(path: Path) -> bool:
-    return "prompt" in path.stem.lower()
-
-
-def _annotation_files(root: Path) -> list[Path]:
-    return [path for path in list_files(root, {".json"}) if not _is_prompts(path)]
 
 
 def _chosen_splits(
@@ -178,40 +180,21 @@ def _chosen_splits(
                 f"--data={source} has no text to score. Give its annotations, or use --mode=predict."
             )
         return {request.split or "all": reader.annotations(source, labelled=True)}
-    keys = keys_for(source, data, request)
-    read_whole = partial(_all_annotations, source, reader, keys)
+    corpus = Corpus(source, keys_for(source, data, request), reader)
     if whole_split(request):
-        return {"all": read_whole()}
-    divided = partial(_read_splits, source, reader, keys, request, tally)
-    return requested_splits(request, source, read_whole, divided, scores_untrained=True)
+        return {"all": corpus.everything()}
+    divided = partial(corpus.splits, request, tally)
+    return requested_splits(request, source, corpus.everything, divided, tally, scores_untrained=True)
 
 
-def _all_annotations(root: Path, reader: AnnotationReader, data: Any) -> list[Utterance]:
-    named = split_files(root, data, []).values()
-    if not (paths := list(dict.fromkeys([*_annotation_files(root), *named]))):
-        raise InputError(f"{root} has no annotation file (*.json). --mode=predict needs none.")
-    return [one for path in paths for one in reader.annotations(path, labelled=True)]
-
-
-def _read_splits(root: Path, reader: AnnotationReader, data: Any, request: Request, tally: Tally) -> Splits:
-    files = split_files(root, data, _annotation_files(root))
-    carves = lacks_validation(files, data)
-    kinds = kinds_to_read(request, carves)
-    splits = {
-        name: reader.annotations(path, labelled=True)
-        for name, path in files.items()
-        if kind_of(name) in kinds
-    }
-    if carves and "train" in splits:
-        splits = with_validation(splits, data, lambda one: one.id, tally, "Records")
-    count_leaks(splits, lambda one: one.files, tally, "Records of {} with sound that is also trained on")
-    return splits
+def _listing(one: Utterance) -> Listing:
+    return Listing(one.name, one.files, question=(one.task, one.question, one.part), labels=one.text)
 
 
 def _unlabelled(source: Path, reader: AnnotationReader) -> list[Utterance]:
     if source.is_file():
-        is_json = source.suffix.lower() == ".json"
-        return reader.annotations(source, labelled=False) if is_json else reader.sounds([source])
+        annotated = formats.is_annotation_file(source)
+        return reader.annotations(source, labelled=False) if annotated else reader.sounds([source])
     if not (paths := list_files(source, AUDIO_SUFFIXES, recursive=True)):
         raise InputError(
             f"--data={source} has no sound files ({listed(sorted(AUDIO_SUFFIXES))}). "

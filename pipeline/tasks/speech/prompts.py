@@ -8,7 +8,7 @@ from pipeline.core.errors import InputError, did_you_mean, listed
 from pipeline.data import records
 from pipeline.data.records import Tally, located
 from pipeline.data.text import read_json
-from pipeline.tasks.speech.annotations import Utterance, clean_text
+from pipeline.tasks.speech.annotations import DEFAULT_TASK, Utterance, clean_text
 
 AUDIO_MARK = "<SpeechHere>"
 SLOT = "{}"
@@ -16,6 +16,13 @@ _TAGGED_AUDIO = f"<Speech>{AUDIO_MARK}</Speech>"
 
 PromptTable = Mapping[str, Sequence[str]]
 """Task -> its prompts, each with one audio mark."""
+
+DEFAULT_PROMPTS: PromptTable = {
+    DEFAULT_TASK: [
+        f"{_TAGGED_AUDIO} {words}"
+        for words in ("Transcribe the speech.", "Write down what is said.", "Which words are spoken?")
+    ]
+}
 
 
 @dataclass(frozen=True, slots=True)

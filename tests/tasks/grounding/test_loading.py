@@ -90,14 +90,16 @@ def test_voc_files_beside_their_images_that_were_renamed(tmp_path):
     assert named_boxes(load(flat, data__val="none"))["train"]["a.png"] == SCENES["train"]["b.png"]
 
 
-def test_voc_parts_are_no_boxes_and_a_declared_encoding_is_used(tmp_path):
+def test_voc_parts_are_no_boxes_and_text_has_to_be_unicode(tmp_path):
     write_voc(tmp_path)
     path = tmp_path / "Annotations/b.xml"
     replace_in(path, "<object>", "<object><part><name>bulb</name><bndbox><xmin>1</xmin></bndbox></part>")
     replace_in(path, "<difficult>0", "<difficult>1")
-    path.write_bytes(
-        path.read_text().replace("utf-8", "ISO-8859-1").replace("traffic_light", "café").encode("latin-1")
-    )
+    text = path.read_text().replace("utf-8", "ISO-8859-1").replace("traffic_light", "café")
+    path.write_bytes(text.encode("latin-1"))
+    with pytest.raises(InputError, match=r"b\.xml, line 5: .* Save the file as UTF-8"):
+        load(tmp_path)
+    path.write_bytes(text.encode())
     data = load(tmp_path)
     assert named_boxes(data)["train"]["b.png"] == [("café", [10, 10, 40, 38])]
     assert noted(data, "difficult").endswith(": 1")
@@ -232,7 +234,7 @@ def test_other_data_without_a_class_list_is_asked_for_the_trained_classes(coco, 
     ("changes", "message"),
     [
         ({"data__format": "voc"}, "holds no box annotations"),
-        ({"data__format": "yolo"}, "must be one of"),
+        ({"data__format": "kitti"}, "must be one of"),
         ({"data__images": "nowhere"}, "config.data.images"),
         ({"data__min_zoom": 2.0}, "at most config.data.max_zoom"),
         ({"data__max_tokens": 4}, "'traffic light' takes 5 tokens"),

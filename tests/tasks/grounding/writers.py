@@ -94,12 +94,69 @@ def write_voc(root, splits=SCENES):
             )
 
 
+def write_yolo(root, splits=SCENES):
+    """As Ultralytics lays it out. An image without boxes has no label file."""
+    for split, scenes in splits.items():
+        write_images(root / "images" / split, scenes)
+        (root / "labels" / split).mkdir(parents=True)
+        for file_name, boxes in scenes.items():
+            lines = [f"{CLASSES.index(name)} {yolo_numbers(box)}\n" for name, box in boxes]
+            if lines:
+                (root / "labels" / split / f"{file_name[:-4]}.txt").write_text("".join(lines))
+    folders = "".join(f"{split}: images/{split}\n" for split in splits)
+    names = "".join(f"  {class_id}: {name}\n" for class_id, name in enumerate(CLASSES))
+    (root / "data.yaml").write_text(f"path: /content/datasets/pets\n{folders}test:\nnames:\n{names}")
+
+
+def yolo_numbers(box):
+    (x1, y1, x2, y2), (width, height) = box, SIZE
+    shares = (x1 + x2) / 2 / width, (y1 + y2) / 2 / height, (x2 - x1) / width, (y2 - y1) / height
+    return " ".join(f"{share:.6f}" for share in shares)
+
+
+def write_labelme(root, splits=SCENES):
+    for split, scenes in splits.items():
+        write_images(root / split, scenes)
+        for file_name, boxes in scenes.items():
+            # A rectangle's corners are in the order of the drag.
+            shapes = [
+                {"label": name, "points": [[x2, y1], [x1, y2]], "group_id": None, "shape_type": "rectangle"}
+                for name, (x1, y1, x2, y2) in boxes
+            ]
+            record = {"version": "5.5.0", "shapes": shapes, "imagePath": file_name, "imageData": None}
+            record |= {"imageWidth": SIZE[0], "imageHeight": SIZE[1]}
+            (root / split / f"{file_name[:-4]}.json").write_text(json.dumps(record, indent=1))
+
+
+def write_cvat(root, splits=SCENES):
+    """A project's export, whose images name their subset."""
+    images = []
+    for split, scenes in splits.items():
+        subset = {"val": "Validation"}.get(split, split.title())
+        write_images(root / "images" / subset, scenes)
+        for file_name, boxes in scenes.items():
+            shapes = "".join(
+                f'<box label="{name}" xtl="{x1}.00" ytl="{y1}.00" xbr="{x2}.00" ybr="{y2}.00"/>\n'
+                for name, (x1, y1, x2, y2) in boxes
+            )
+            about = f'name="{file_name}" subset="{subset}" width="{SIZE[0]}" height="{SIZE[1]}"'
+            images.append(f'<image id="{len(images)}" {about}>\n{shapes}</image>\n')
+    labels = "".join(f"<label><name>{name}</name><type>any</type></label>" for name in CLASSES)
+    (root / "annotations.xml").write_text(
+        '<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<version>1.1</version>\n'
+        f"<meta><project><labels>{labels}</labels></project></meta>\n{''.join(images)}</annotations>\n"
+    )
+
+
 WRITERS = {
     "coco": write_coco,
     "mdetr": write_mdetr,
     "odvg": write_odvg,
     "odvg captions": lambda root, splits=SCENES: write_odvg(root, splits, captioned=True),
     "voc": write_voc,
+    "yolo": write_yolo,
+    "labelme": write_labelme,
+    "cvat": write_cvat,
 }
 
 

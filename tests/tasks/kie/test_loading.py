@@ -11,6 +11,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.task import Request
 from pipeline.data.records import Tally
 from pipeline.tasks.kie import formats
+from pipeline.tasks.kie.box_files import read_box_file
 from pipeline.tasks.kie.loading import digest
 from tests.tasks.kie.harness import ENTITIES, as_sroie, build, edit, load, without_types
 
@@ -38,7 +39,7 @@ def sizes(data):
     ),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.sampled_from(["\n", "\r\n", " \n\n"]),
-    st.sampled_from(formats.FORMATS),
+    st.sampled_from(["pick", "sroie"]),
 )
 def test_boxes_read_back_as_written(rows, encoding, ending, format):
     rows = [*rows, ((0.0,) * 8, "no comma", "other"), ((0.0,) * 8, "one, comma", "other")]
@@ -47,8 +48,7 @@ def test_boxes_read_back_as_written(rows, encoding, ending, format):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "page"
         path.write_bytes(text.encode(encoding))
-        boxes = formats.read_boxes(path, format, Tally())
-        boxes = formats.split_types(boxes, path, Tally()) if format == "pick" else boxes
+        boxes = read_box_file(path, format, Tally()).boxes(format == "pick", Tally())
     assert boxes == [
         (place, corners, text.strip() or " ", kind if format == "pick" else None)
         for place, (corners, text, kind) in enumerate(rows)
@@ -62,13 +62,14 @@ def test_boxes_read_back_as_written(rows, encoding, ending, format):
         (["1 HIGH ST, LEEDS", "A,", "B,", ","], ["1 HIGH ST, LEEDS", "A", "B", " "], True),
         (["1 HIGH ST,,", "A,", "B,"], ["1 HIGH ST,", "A", "B"], True),
         (['"THANK YOU"', '11" PIPE'], ['"THANK YOU"', '11" PIPE'], False),
-        (['"A, B"', "1 HIGH ST,", "C"], ['"A, B"', "1 HIGH ST,", "C"], False),
+        (['"A, B"', "1 HIGH ST,", "C"], ["A, B", "1 HIGH ST,", "C"], True),
+        (['"SR: 11"" PROWESS"', "A, B", '14" PIPE'], ['SR: 11" PROWESS', "A, B", '14" PIPE'], True),
     ],
 )
 def test_a_spreadsheets_quotes_and_padding_are_told_from_the_texts_own(tmp_path, written, texts, reported):
     (tmp_path / "page").write_text("".join(f"{CORNERS},{text}\n" for text in written) + ",,,\n")
     tally = Tally()
-    assert [box.text for box in formats.read_boxes(tmp_path / "page", "sroie", tally)] == texts
+    assert [box.text for box in read_box_file(tmp_path / "page", "sroie", tally).boxes(False, tally)] == texts
     assert any(line.startswith("Box files") for line in tally.lines()) == reported
 
 
@@ -105,12 +106,12 @@ def test_a_key_written_as_a_number_keeps_its_digits(tmp_path):
         (BOXES, "1,1,1,9,1,9,x,1,9,A,other", r"train0001.tsv, line 1: y3 should be a finite number"),
         (BOXES, "1,1,1,9,1,9,nan,1,9,A,other", "y3 should be a finite number"),
         (BOXES, "1,1,1,9,1,9,1e9,1,9,A,other", "beyond 1,000,000 pixels"),
-        (BOXES, f"1\t{CORNERS}\tA\tother", "with commas and no header"),
+        (BOXES, f"1\t{CORNERS}\tA\tother", "with commas, tabs or semicolons"),
         (BOXES, f"1,{CORNERS},A,other\n\n2,{CORNERS},B", r"train0001.tsv, line 3: the type is missing"),
         (BOXES, "\n", "train0001.tsv has no boxes"),
         (KEYS, '{"total": ', r"train0001.txt, line 1, column 11: not valid JSON"),
         (KEYS, '["9.00"]', "train0001.txt: the file should be a JSON object"),
-        (KEYS, '{"total": ["9.00"]}', "train0001.txt: the value of 'total' should be some text"),
+        (KEYS, '{"total": [["9.00"]]}', "train0001.txt: the value of 'total' should be some text"),
         (KEYS, '{"overall": "9.00"}', "'overall' is the name of their total"),
         (KEYS, None, "train0001.tsv has no key file"),
         ("images/train0001.png", None, "train0001.tsv has no image"),
@@ -118,7 +119,7 @@ def test_a_key_written_as_a_number_keeps_its_digits(tmp_path):
         (BOXES, "1,900,900,990,900,990,990,900,990,A,other", "1 of 1 boxes lie outside"),
         ("boxes_and_transcripts/train0001.csv", "", "the same document's boxes"),
         ("val_samples_list.csv", "1,receipt,val0000\n2,receipt,val001", "line 2: .* Did you mean val0001"),
-        ("val_samples_list.csv", "1,val0000", "line 1: there are 2 fields"),
+        ("val_samples_list.csv", "val0000,1", "line 1: there are 2 fields"),
         ("val_samples_list.csv", "", "val_samples_list.csv is empty"),
     ],
 )

@@ -241,7 +241,7 @@ def test_the_real_list_finds_a_folder_spelled_for_windows(shared):
     root = shared / "data/planning/comma2k19"
     segments = comma.find_segments(root)
     assert "|" in (root / "example_split.txt").read_text()
-    assert comma.read_list(root / "example_split.txt", segments, root, Tally()) == list(segments)
+    assert comma.read_list(root / "example_split.txt", segments, Tally()) == list(segments)
 
 
 @pytest.mark.realdata
@@ -254,3 +254,16 @@ def test_both_kitti_layouts_turn_right(shared):
     # Ten metres ahead, the road is below the horizon.
     pixel = scene.projection((1241, 376)) @ (10, 0, 0, 1)
     assert pixel[:2] / pixel[2] == pytest.approx((607, 185 + 719 * 1.22 / 10), abs=1)
+
+
+def test_lists_may_lie_beside_the_folder_that_they_describe(root, demo_root):
+    (root / "comma2k19").mkdir()
+    (root / "Chunk_1").rename(root / "comma2k19/Chunk_1")
+    for path in list(root.glob("*.txt")):
+        path.rename(root / f"comma2k19_{path.stem}_non_overlap.txt")
+    assert load(root).digest == load(root / "comma2k19").digest == load(demo_root).digest
+
+
+def test_a_copy_of_a_drive_in_another_split_is_reported(root):
+    shutil.copytree(root / FIRST, root / "Chunk_1/demo_000/0", dirs_exist_ok=True)
+    assert noted(load(root), "Segments of val whose route or video is also trained on: 1")

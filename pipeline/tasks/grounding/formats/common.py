@@ -16,14 +16,7 @@ class ClassIds:
     """A file's own class ids, which may start anywhere and have gaps, as positions in the ids' order."""
 
     def __init__(self, named_ids: Iterable[tuple[Any, Any]], tally: records.Tally) -> None:
-        names: dict[int | str, str] = {}
-        for written, name in named_ids:
-            class_id = records.identifier(written, "a class id")
-            if class_id in names:
-                raise InputError(
-                    f"the class id {class_id} is given to both {names[class_id]!r} and {name!r}."
-                )
-            names[class_id] = records.text(name, f"the name of class {class_id}")
+        names = records.names_by_id("class", named_ids)
         merged, self._positions = ClassList(), {}
         for class_id in sorted(names, key=lambda key: (isinstance(key, str), key)):
             name = names[class_id]

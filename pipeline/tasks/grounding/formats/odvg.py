@@ -11,7 +11,7 @@ from pipeline.data.coco import entries, id_field, read_size
 from pipeline.data.files import list_files
 from pipeline.data.records import Tally, located
 from pipeline.data.splits import split_of
-from pipeline.data.text import parse_json, read_json, read_lines
+from pipeline.data.text import read_json, read_json_records
 from pipeline.tasks.grounding.formats.common import NO_PHRASE, ClassIds, read_caption, read_phrase
 from pipeline.tasks.grounding.samples import Annotations, Box, ClassList, Phrase, Sample, make_sample
 
@@ -19,31 +19,29 @@ from pipeline.tasks.grounding.samples import Annotations, Box, ClassList, Phrase
 def read(path: Path, tally: Tally) -> Annotations:
     classes = _Classes(path, tally)
     samples: list[Sample] = []
-    for number, line in read_lines(path):
-        record = _parse_line(line, f"{path}, line {number}")
-        with located(f"{path}, line {number}"):
+    for where, record in read_json_records(path):
+        with located(where):
             name = records.text(records.field(record, "filename"), "filename")
             image_id = id_field(record, "image_id") if "image_id" in record else len(samples)
             size = read_size(record)
             if not (record.get("detection") or record.get("grounding")):
                 raise InputError(f"it needs 'detection' or 'grounding' (the keys are: {listed(record)}).")
+            parts = []
             if record.get("detection"):
                 boxes = [classes.box(instance) for instance in entries(record["detection"], "instances")]
-                samples.append(make_sample(path, image_id, name, size, boxes))
+                parts.append(make_sample(path, image_id, name, size, boxes))
             if record.get("grounding"):
                 caption, boxes = _read_grounding(record["grounding"], name, tally)
-                samples.append(make_sample(path, image_id, name, size, boxes, caption))
+                parts.append(make_sample(path, image_id, name, size, boxes, caption))
+            # Converters leave one part empty, and it would teach that the other's objects are absent.
+            filled = [part for part in parts if len(part.boxes)] or parts
+            tally.add(
+                "Empty parts of records whose other part has boxes, left out", name, len(parts) - len(filled)
+            )
+            samples += filled
     if classes.mapped:
         return Annotations(samples, classes.mapped.categories)
     return Annotations(samples, classes.seen.categories, lists_classes=False)
-
-
-def _parse_line(line: str, where: str) -> Any:
-    try:
-        return parse_json(line, where)
-    except InputError as error:
-        message = str(error).replace(f"{where}, line 1,", f"{where},")
-        raise InputError(f"{message} Each line should hold one whole JSON object.") from None
 
 
 class _Classes:

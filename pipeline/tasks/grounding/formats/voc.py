@@ -1,5 +1,6 @@
 """Pascal VOC: one XML file for each image, with inclusive corners that count from 1."""
 
+from dataclasses import replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -28,7 +29,8 @@ def read(path: Path, tally: Tally) -> Annotations:
                     boxes.append(_read_box(element, classes))
             name = (root.findtext("filename") or "").strip() or file.stem
             size = _size(root)
-        samples.append(make_sample(file, records.identifier(file.stem, str(file)), name, size, boxes))
+        sample = make_sample(file, records.identifier(file.stem, str(file)), name, size, boxes)
+        samples.append(replace(sample, own_file=True))
     return Annotations(samples, classes.categories, lists_classes=False)
 
 

@@ -37,6 +37,12 @@ def detect(root: Path, wanted: str = "auto") -> tuple[str, list[Path]] | None:
     return None
 
 
+def with_relations(path: Path) -> dict[Path, str]:
+    """Annotation file -> format, for a file or folder of scene graphs. A COCO file of boxes alone is none."""
+    name, files = detect(path) or ("", [])
+    return {file: name for file in files if name != "coco" or '"rel_annotations"' in read_text(file)}
+
+
 def unrecognised(root: Path, wanted: str) -> InputError:
     layouts = "".join(
         f"\n  {name}: {entry.layout}" for name, entry in FORMATS.items() if wanted in ("auto", name)

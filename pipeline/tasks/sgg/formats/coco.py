@@ -1,4 +1,4 @@
-"""COCO annotations with `rel_categories` and `rel_annotations`."""
+"""COCO annotations with `rel_categories` and `rel_annotations`, or with their relations in a file apart."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,13 +7,17 @@ from typing import Any
 from pipeline.core.errors import InputError
 from pipeline.data import records
 from pipeline.data.coco import entries, id_field, image_of, read_bbox, read_images
-from pipeline.data.files import children, find_path
+from pipeline.data.files import children, find_path, folded
 from pipeline.data.records import Tally, located
 from pipeline.data.text import read_json
-from pipeline.tasks.sgg.formats.common import Format, Labels, json_files_with, make_source
+from pipeline.tasks.sgg.formats.common import Format, Labels, json_files_with, labels_from, make_source
 from pipeline.tasks.sgg.scenes import Annotations, make_scene
 
 FILE_NAME = "_annotations.coco.json"
+_RELATIONS_FILE = "rel.json"
+_NO_RELATIONS = (
+    f"Annotation files with no rel_annotations, and no relations in a {_RELATIONS_FILE} beside them"
+)
 
 
 @dataclass
@@ -37,7 +41,6 @@ def read(path: Path, tally: Tally) -> Annotations:
     document = read_json(path)
     with located(path):
         classes = _read_labels(document, "categories", "class")
-        # A file of boxes alone is input for prediction.
         has_relations = "rel_annotations" in document
         predicates = (
             _read_labels(document, "rel_categories", "predicate") if has_relations else Labels("", ())
@@ -46,6 +49,10 @@ def read(path: Path, tally: Tally) -> Annotations:
         _read_boxes(document, images, classes)
         if has_relations:
             _read_relations(document, images, predicates)
+    if not has_relations and (apart := find_path(path.parent, _RELATIONS_FILE)):
+        predicates = _read_relations_file(apart, path.stem, images, tally)
+    elif not has_relations:  # A file of boxes alone is input for prediction.
+        tally.add(_NO_RELATIONS, path.name)
     source = make_source(path, classes, predicates)
     scenes = [
         make_scene(source, image_id, image.name, image.size, image.boxes, image.labels, image.relations)
@@ -81,6 +88,23 @@ def _read_relations(document: Any, images: dict[int | str, _Image], predicates: 
             image.relations.append((subject, target, predicates(records.field(record, "predicate_id"))))
 
 
+def _read_relations_file(path: Path, split: str, images: dict[int | str, _Image], tally: Tally) -> Labels:
+    """EGTR's file: split -> image id -> [subject, object, predicate], counting the image's boxes from 0."""
+    document = read_json(path)
+    with located(path):
+        predicates = labels_from("predicate", entries(document, "rel_categories"))
+        key = next((key for key in document if folded(key) == folded(split)), None)
+        tally.add(_NO_RELATIONS, split, key is None)
+        for image_id, triplets in records.mapping(document.get(key, {}), split).items():
+            with located(f"{split}, image {image_id}"):
+                image = image_of({"image_id": image_id}, images)
+                for triplet in records.sequence(triplets, "its relations"):
+                    *ends, predicate = records.sequence(triplet, "a relation", 3)
+                    subject, target = (records.index(end, "a box index", len(image.boxes)) for end in ends)
+                    image.relations.append((subject, target, predicates(predicate)))
+    return predicates
+
+
 def _position(record: Any, key: str, image: _Image) -> int:
     annotation_id = id_field(record, key)
     if annotation_id not in image.positions:
@@ -88,4 +112,6 @@ def _position(record: Any, key: str, image: _Image) -> int:
     return image.positions[annotation_id]
 
 
-FORMAT = Format(f"<split>/{FILE_NAME} with rel_categories and rel_annotations", find, read)
+FORMAT = Format(
+    f"<split>/{FILE_NAME} or <split>.json, with rel_annotations or a {_RELATIONS_FILE}", find, read
+)

@@ -20,8 +20,6 @@ class Format:
     find_fn: Callable[[Path], list[Path]]
     """Folder -> the annotation files in it that are in this format."""
     read_fn: Callable[[Path, Tally], Annotations]
-    scores_repeats: bool = True
-    """Whether a relation that is written twice counts twice in evaluation."""
 
 
 class Labels:
@@ -29,14 +27,7 @@ class Labels:
 
     def __init__(self, kind: str, named_ids: Iterable[tuple[Any, Any]]) -> None:
         self.kind = kind
-        self.name_by_id: dict[int | str, str] = {}
-        for written_id, name in named_ids:
-            key = records.identifier(written_id, f"a {kind} id")
-            if key in self.name_by_id:
-                raise InputError(
-                    f"the {kind} id {key} is given to both {self.name_by_id[key]!r} and {name!r}."
-                )
-            self.name_by_id[key] = records.text(name, f"the name of {kind} {key}")
+        self.name_by_id = records.names_by_id(kind, named_ids)
         ids = [key for key, name in self.name_by_id.items() if name != BACKGROUND]
         ids.sort(key=lambda key: (isinstance(key, str), key))
         self.names = [BACKGROUND, *(self.name_by_id[key] for key in ids)]

@@ -1,5 +1,6 @@
 """The Panoptic Scene Graph data set's single JSON file. Only its boxes are read, not its masks."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ def read(path: Path, tally: Tally) -> Annotations:
             Labels("class", enumerate(things + stuff)),
             Labels("predicate", enumerate(predicate_names)),
         )
-        source = make_source(path, classes, predicates)
+        source = replace(make_source(path, classes, predicates), scores_repeats=False)
         written_ids = records.sequence(document.get("test_image_ids", []), "test_image_ids")
         test_ids = {records.identifier(image_id, "each of test_image_ids") for image_id in written_ids}
         scenes = []
@@ -74,8 +75,5 @@ def _read_scene(record: Any, source: Source, classes: Labels, predicates: Labels
 
 
 FORMAT = Format(
-    "one JSON file with thing_classes, stuff_classes, predicate_classes and data",
-    find,
-    read,
-    scores_repeats=False,
+    "psg.json, or one JSON file with thing_classes, stuff_classes, predicate_classes and data", find, read
 )
