@@ -16,6 +16,8 @@ import pipeline
 from pipeline.core.batches import leading_size
 from pipeline.run.config import building, config_files
 from pipeline.run.feed import loading
+from pipeline.run.feed.loading import Feed
+from pipeline.run.feed.training import training_batches
 from pipeline.run.loop import solver
 from pipeline.run.loop.durations import Calendar
 from pipeline.run.processes import launch
@@ -58,7 +60,7 @@ def main(_: list[str]) -> None:
         name: pipeline.init_state(task, optimizer, device=device, guards=on) for name, on in GUARDS.items()
     }
     loading.prepare(states["on"])
-    batches = list(loading.training_batches(states["on"], config, range(BATCHES.value), bucketed=True))
+    batches = list(training_batches(states["on"], Feed.of(config), range(BATCHES.value), bucketed=True))
 
     print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads")
     for compile in (False, True):

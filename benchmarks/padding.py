@@ -14,7 +14,8 @@ from benchmarks.peers import arithmetic, workloads
 from benchmarks.peers.torch_peers import LossModule
 from benchmarks.peers.workloads import MODELS, Workload
 from pipeline.compiler.flat_tree import FlatTree
-from pipeline.run.feed import loading
+from pipeline.run.feed.loading import Feed
+from pipeline.run.feed.training import training_batches
 
 DATA = flags.DEFINE_string(
     "data", None, "The folder that holds sgg/vrd, kie/sroie and speech.", required=True
@@ -28,7 +29,7 @@ def flops_per_example(name: str, *, alone: bool = False, bucketed: bool = False)
     task, state = workloads.build(config)
     module, steps = LossModule(state, config), len(task.splits["train"]) // config.data.batch_size
     by_shapes, total = {}, 0
-    for batch in loading.training_batches(state, config, range(steps), bucketed=bucketed):
+    for batch in training_batches(state, Feed.of(config), range(steps), bucketed=bucketed):
         shapes = FlatTree(batch).signature()
         if shapes not in by_shapes:
             with torch.no_grad(), arithmetic.counting() as counter:

@@ -21,7 +21,8 @@ from absl import app, flags
 
 import pipeline
 from pipeline.configs.planning import get_config
-from pipeline.run.feed.loading import training_batches
+from pipeline.run.feed.loading import Feed
+from pipeline.run.feed.training import training_batches
 from pipeline.tasks.planning import build_task, demo
 
 SEGMENTS = flags.DEFINE_list("segments", ["12", "240"], "Sizes of the data set.")
@@ -67,7 +68,9 @@ def measure(root: Path, cache: Path) -> float:
     windows = config.data.clip_frames // config.data.window_frames
     threading.Thread(target=watch, daemon=True).start()
     # One batch in use, and two waiting from each worker.
-    for step, _ in enumerate(training_batches(state, config, range(windows * (2 + 2 * WORKERS.value)))):
+    for step, _ in enumerate(
+        training_batches(state, Feed.of(config), range(windows * (2 + 2 * WORKERS.value)))
+    ):
         if step == 0:
             wait_for_idle_workers()
     done.set()

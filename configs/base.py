@@ -126,6 +126,11 @@ def get_config() -> ConfigDict:
     config.predict = ConfigDict()
     config.predict.pictures = 100
 
+    config.find_lr = find_lr = ConfigDict()
+    find_lr.start = 1e-7
+    find_lr.stop = 10.0
+    find_lr.steps = 100
+
     config.tune = tune = ConfigDict()  # docs/tuning.md describes these.
     tune.space = "optimizer"  # Names in `spaces`, with commas between.
     tune.spaces = ConfigDict()

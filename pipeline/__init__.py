@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "pipeline.core.errors": ("InputError", "RunError"),
-    "pipeline.core.task": ("Audio", "Loss", "Recurrence", "Request", "Scores", "Table", "Task"),
+    "pipeline.core.task": ("Audio", "Hook", "Loss", "Recurrence", "Request", "Scores", "Table", "Task"),
     "pipeline.core.state": ("TrainState", "init_state"),
     "pipeline.core.guards": ("Guards",),
     "pipeline.core.batches": ("MicroBatches",),
@@ -25,6 +25,13 @@ _EXPORTS = {
     "pipeline.run.store.warm_start": ("load_weights",),
     "pipeline.run.processes.launch": ("init_distributed",),
     "pipeline.run.store.storage": ("restore", "save"),
+    "pipeline.run.store.records": ("stored_config",),
+    "pipeline.run.logs.writers": ("Writer",),
+    "pipeline.run.modes.evaluate": ("evaluate",),
+    "pipeline.run.modes.export": ("export",),
+    "pipeline.run.modes.find_lr": ("find_lr",),
+    "pipeline.run.modes.load": ("load",),
+    "pipeline.run.modes.predict": ("predict",),
     "pipeline.run.modes.train": ("train",),
     "pipeline.run.tuning.search": ("tune",),
 }

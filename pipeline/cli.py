@@ -14,6 +14,7 @@ from absl import app, flags, logging
 
 from pipeline import configs
 from pipeline.core.errors import InputError, RunError, did_you_mean
+from pipeline.run.config.paths import local_path
 from pipeline.run.processes import signals
 
 if TYPE_CHECKING:
@@ -23,7 +24,9 @@ USAGE = """\
 purestep: pure, compiled training steps for PyTorch.
 
   purestep --config=CONFIG [--workdir=DIR] [--config.KEY=VALUE ...]     train, or resume
+  purestep --workdir=DIR [--config.KEY=VALUE ...]                       resume with the run's own config
   purestep --mode=check   --config=CONFIG [--output=DIR]                read all data and draw samples
+  purestep --mode=find_lr --config=CONFIG [--output=FILE.png]           sweep the learning rate
   purestep --mode=tune    --config=CONFIG [--workdir=DIR]               search hyper-parameters, or resume
   purestep --mode=eval    --workdir=DIR [--data=PATH] [--split=val|test|all] [--output=DIR]
   purestep --mode=eval    --config=CONFIG --config.init_from=WEIGHTS    score weights from elsewhere
@@ -43,8 +46,9 @@ Exit status: 2 for bad input, 1 for a run that failed, 75 after saving on a sign
 
 # Mode -> (flags that it needs, flags that it also takes).
 MODES = {
-    "train": (("config",), ("workdir",)),
+    "train": ((), ("config", "workdir")),
     "check": (("config",), ("workdir", "output")),
+    "find_lr": (("config",), ("output",)),
     "tune": (("config",), ("workdir",)),
     "eval": (("workdir",), ("config", "data", "split", "checkpoint", "output")),
     "predict": (("workdir", "data"), ("config", "checkpoint", "output")),
@@ -97,8 +101,11 @@ def parse(arguments: Sequence[str]) -> Command:
     if stray:
         raise InputError(f"Unexpected argument {stray[0]!r}. Flags are written --name=value; see --help.")
     needed, optional = MODES[values.mode]
-    if values.mode == "eval" and values.config and not values.workdir:  # It scores config.init_from.
-        needed, optional = ("config",), ("data", "split", "output")
+    if values.mode == "train" and not values.workdir:
+        needed = ("config",)
+    if values.mode in ("eval", "predict") and values.config and not values.workdir:  # They use init_from.
+        needed = tuple(name for name in needed if name != "workdir")
+        optional = tuple(name for name in optional if name != "checkpoint")
     for name in values:
         if name in needed and not values[name].value:
             raise InputError(f"--mode={values.mode} needs --{name}. See --help.")
@@ -106,7 +113,8 @@ def parse(arguments: Sequence[str]) -> Command:
             hint = " Training data is set by --config.data.root." if name == "data" else ""
             raise InputError(f"--mode={values.mode} does not take --{name}.{hint} See --help.")
     workdir, data, output = (
-        Path(text).expanduser() if text else None for text in (values.workdir, values.data, values.output)
+        local_path(text, f"--{name}") if (text := values[name].value) else None
+        for name in ("workdir", "data", "output")
     )
     if data and not data.exists():
         raise InputError(f"--data={data} does not exist.")
@@ -143,19 +151,26 @@ def take_overrides(arguments: Sequence[str]) -> tuple[list[tuple[str, str | None
 
 def resolve_config(command: Command) -> "ConfigDict":
     from pipeline.run.config import config_files
-    from pipeline.run.store import rundir
+    from pipeline.run.store import records
+    from pipeline.run.store.rundir import RunDir
 
     config = config_files.load_config(command.config) if command.config else None
-    if command.workdir and "workdir" in MODES[command.mode][0]:
-        config = rundir.stored_config(command.workdir, config)
+    if command.workdir and config is None and command.mode == "train":
+        if not (RunDir(command.workdir).config.exists() or RunDir(command.workdir).steps()):
+            raise InputError(f"{command.workdir} holds no run to resume, so --mode=train needs --config.")
+        config = records.stored_config(command.workdir)
+    elif command.workdir and "workdir" in MODES[command.mode][0]:
+        config = records.stored_config(command.workdir, config)
         if starting := [key for key, _ in command.overrides if key.startswith("init_")]:
             raise InputError(
                 f"--config.{starting[0]} has no effect on the weights in --workdir. To score other "
                 "weights, use --mode=eval with --config in place of --workdir."
             )
     config_files.apply_overrides(config, command.overrides)
-    if command.mode == "eval" and not (command.workdir or (config and config.init_from)):
-        raise InputError("--mode=eval needs --workdir, or weights in --config.init_from. See --help.")
+    if command.mode in ("eval", "predict") and not (command.workdir or (config and config.init_from)):
+        raise InputError(
+            f"--mode={command.mode} needs --workdir, or weights in --config.init_from. See --help."
+        )
     return config
 
 
@@ -181,7 +196,7 @@ def execute(command: Command) -> None:
     if command.mode == "new" and command.output:
         return write_template(command.output)
     from pipeline.run.config import config_files, identity
-    from pipeline.run.modes import check, evaluate, export, predict, replay, train
+    from pipeline.run.modes import check, evaluate, export, find_lr, predict, replay, train
     from pipeline.run.processes import launch
 
     config, workdir = resolve_config(command), command.workdir
@@ -196,6 +211,8 @@ def execute(command: Command) -> None:
         search.tune(config, workdir, name=name, flags=_training_flags(command))
     elif command.mode == "check":
         check.check(config, command.output or workdir or Path("runs") / f"{name}-check")
+    elif command.mode == "find_lr":
+        find_lr.find_lr(config, command.output or "find_lr.png")
     elif command.mode == "eval":
         evaluate.evaluate(
             config,
@@ -206,12 +223,8 @@ def execute(command: Command) -> None:
             output=command.output,
         )
     elif command.mode == "export":
-        assert workdir
-        assert command.output
         export.export(config, workdir, command.output, checkpoint=command.checkpoint)
     elif command.mode == "predict":
-        assert workdir
-        assert command.data
         predict.predict(config, workdir, command.data, checkpoint=command.checkpoint, output=command.output)
     else:
         assert workdir
@@ -230,14 +243,34 @@ def run(arguments: Sequence[str]) -> int:
         with signals.deferred() if command.mode in ("train", "tune") else contextlib.nullcontext():
             execute(command)
     except signals.Interrupted:
+        from pipeline.run.processes import launch
+
+        launch.leave()
         return signals.EXIT_TRY_AGAIN
     except KeyboardInterrupt:
         return 130
-    except (InputError, RunError, OSError) as error:
+    except (InputError, RuntimeError, OSError, MemoryError) as error:
+        message = str(error) if isinstance(error, InputError | RunError | OSError) else _explain(error)
+        if message is None:
+            raise
         rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID")
-        print(f"Error{f' on rank {rank}' if rank else ''}: {error}", file=sys.stderr)
+        print(f"Error{f' on rank {rank}' if rank else ''}: {message}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     return 0
+
+
+def _explain(error: Exception) -> str | None:
+    """A message for a failure of the machine. Python callers get the error itself, which they may catch."""
+    from pipeline.run.feed import workers
+    from pipeline.run.loop import allocator
+
+    if (death := workers.explain_death(error)) or not allocator.is_out_of_memory(error):
+        return death
+    cause = str(error).strip().partition("\n")[0][:300]
+    return (
+        f"Out of memory. {cause}\nA larger train.accum_steps or a smaller data.batch_size or "
+        "data.eval_batch_size needs less, and so does precision=bf16. The checkpoints are whole."
+    )
 
 
 def main() -> None:

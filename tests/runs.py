@@ -16,6 +16,7 @@ import pipeline
 from pipeline import cli
 from pipeline.run.config import config_files
 from pipeline.run.store import checkpoints
+from pipeline.run.store.rundir import RunDir
 from tests import toy
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -75,7 +76,7 @@ def column(workdir, split, name):
 
 
 def last_tensors(workdir):
-    return checkpoints.find(workdir, "last").tensors
+    return checkpoints.find(RunDir(workdir), "last").tensors
 
 
 def _child(fn, arguments, environment, output, max_file_bytes):

@@ -7,7 +7,6 @@ import pytest
 
 import pipeline
 from pipeline import cli, tasks
-from pipeline.run.store import rundir
 from tests.runs import ROOT, column, configured
 
 RUNS = sorted((ROOT / "tests" / "fixtures").glob("format_*/*"))
@@ -33,7 +32,7 @@ def test_it_scores_as_it_did(released):
 
 def test_it_trains_on_from_where_it_was(released):
     run = released / "run"
-    config = rundir.stored_config(run, None)
+    config = pipeline.stored_config(run)
     steps = config.train.steps
     configured({"data.root": str(released / "data"), "train.steps": steps + 2}, config)
     assert pipeline.train(config, run)["step"] == steps + 2

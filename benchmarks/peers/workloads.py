@@ -12,6 +12,8 @@ from pipeline.core.state import TrainState
 from pipeline.core.task import Batch, Request, Task
 from pipeline.run.config import building, config_files
 from pipeline.run.feed import loading
+from pipeline.run.feed.loading import Feed
+from pipeline.run.feed.training import training_batches
 from pipeline.run.loop import solver
 from pipeline.run.processes import launch
 
@@ -120,4 +122,4 @@ def loading_seconds(workload: Workload) -> float:
 
 def load_batches(state: TrainState, config: ConfigDict, count: int, *, bucketed: bool) -> list[Batch]:
     """The run's first batches, on the device. Unless `bucketed`, each is padded only to its own largest."""
-    return list(loading.training_batches(state, config, range(count), bucketed=bucketed))
+    return list(training_batches(state, Feed.of(config), range(count), bucketed=bucketed))

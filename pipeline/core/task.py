@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor, nn
 
+from pipeline.core.errors import InputError
+
 if TYPE_CHECKING:
     from pipeline.core.batch_plan import BatchPlan
 
@@ -69,6 +71,20 @@ class Audio:
 
 
 @dataclass(frozen=True)
+class Hook:
+    """A function that the loop calls after every `every` steps, before their evaluation and checkpoint."""
+
+    fn: Callable[[Any, Callable[..., None]], Any]
+    """(state, log) -> a new state, or None. `log(name, value)` takes numbers, pictures and text.
+    It runs on every process. The next step overwrites the state's tensors, so clone those that you keep."""
+    every: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.every, int) or self.every < 1:
+            raise InputError(f"A hook's `every` must be a number of steps, 1 or more, not {self.every!r}.")
+
+
+@dataclass(frozen=True)
 class Request:
     """What a task is built for. A builder gets it if it takes a second argument."""
 
@@ -122,18 +138,23 @@ class Task:
     """Data sets named "train", "val" (or several "val/NAME") and "test". An example may draw from the
     global generators of torch, NumPy and `random`: the loop seeds them for each visit."""
     collate_fn: Callable[[list[Any]], Batch] | None = None
-    """Examples -> a batch, in a worker process. By default, torch's."""
+    """Examples -> a batch, in a worker process. By default, torch's. In training, a keyword-only `sizes` is
+    given the `Task.sizes` of the whole update's examples, so that all its parts can agree on one shape."""
     eval_collate_fn: Callable[[list[Any]], Batch] | None = None
     """Replaces `collate_fn` outside training, such as to leave mixup out."""
     bucket_fn: Callable[[list[Any]], Batch] | None = None
     """Replaces `collate_fn` for a compiled step's training batches, and pads them to a few shapes."""
     sizes: Sequence[int] | None = None
     """A size for each training example; batches then hold examples of similar size."""
+    sample_weights: Sequence[float] | Tensor | None = None
+    """A weight for each training example. Examples are then drawn in proportion, with replacement."""
     prepare_fn: Callable[[Any], None] | None = None
     """(model), once, with the run's weights on its device, before any example is loaded."""
     encode_fn: Callable[[Any, Batch], Batch] | None = None
     """(model, collated batch on the CPU) -> the step's batch. It runs in the training process, in eval
     mode, without gradients and outside the compiled step: the place for a frozen, cached stage."""
+    cache_fn: Callable[[Any], int] | None = None
+    """(model, whose weights have no values) -> the bytes that its cache needs for all splits."""
     align_fn: Callable[[Sequence[Batch]], Sequence[Batch]] | None = None
     """Pads a compiled step's micro-batches to the same shapes, so that accumulation needs few graphs."""
 
@@ -145,10 +166,19 @@ class Task:
     A keyword-only `examples` is given the list that the batch was collated from."""
     summarize_fn: Callable[[Mapping[str, Any]], Scores | Mapping[str, float]] | None = None
     """Totals (tensors as NumPy arrays) -> metrics. By default, each total's sum per example."""
+    metrics: Mapping[str, Any] = field(default_factory=dict)
+    """torchmetrics objects by name. Fresh copies are updated with each batch of a split."""
+    metric_inputs_fn: Callable[[Batch, Any], Any] | None = None
+    """(batch, outputs of `eval_step`) -> the arguments of their `update`. By default, the outputs."""
     baselines: Mapping[str, Callable[[Any, Batch], Any]] = field(default_factory=dict)
     """Stand-ins for `eval_fn`, scored at the end and shown beside the model."""
     headline: Sequence[str] = ()
     """The metrics that a one-line report shows."""
+    units: str = ""
+    """A sentence on the scale of the metrics, shown under the table of results."""
+    hooks: Sequence[Hook] = ()
+    writers: Sequence[Callable[[Path], Any]] = ()
+    """Run directory -> a `Writer`, which gets all that TensorBoard gets. Only rank 0 makes them."""
     predict_fn: Callable[[list[Any], Any], Sequence[Mapping[str, Any]]] | None = None
     """(examples, outputs of `eval_step`) -> one JSON record for each example; its "id" names its picture."""
     draw_fn: Callable[[Any, Mapping[str, Any] | None], Any] | None = None

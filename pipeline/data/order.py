@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +18,17 @@ class Order:
     """Shuffled passes over the examples, laid end to end and cut into full batches.
 
     With `sizes`, each run of up to `POOL_BATCHES` batches is regrouped by size and shuffled again.
+    With `weights`, a pass is as many draws in proportion to them as there are examples.
     """
 
-    def __init__(self, count: int, batch_size: int, seed: int, sizes: Sequence[int] | None = None) -> None:
+    def __init__(
+        self, count: int, batch_size: int, seed: int, sizes: Sequence[int] | None = None, weights: Any = None
+    ) -> None:
         self._count, self._batch_size, self._seed = count, batch_size, seed
         self._sizes = None if sizes is None else np.asarray(sizes)
         self._pool_batches = 1 if sizes is None else max(1, min(POOL_BATCHES, count // batch_size))
+        self._weights = None if weights is None else np.asarray(weights, np.float64)
+        self._pass = functools.lru_cache(maxsize=2)(self._pass_order)
 
     def batch(self, number: int) -> list[int]:
         pool, place = divmod(number, self._pool_batches)
@@ -37,20 +43,20 @@ class Order:
         pieces = []
         for number in range(start // self._count, (stop - 1) // self._count + 1):
             offset = number * self._count
-            pieces.append(
-                _pass_order(self._count, self._seed, number)[max(start - offset, 0) : stop - offset]
-            )
+            pieces.append(self._pass(number)[max(start - offset, 0) : stop - offset])
         return np.concatenate(pieces)
+
+    def _pass_order(self, number: int) -> np.ndarray:
+        seed = derive_seed("pass", self._seed, number)
+        if self._weights is None:
+            return _shuffled(self._count, seed)
+        shares = self._weights / self._weights.sum()
+        return np.random.RandomState(seed % 2**32).choice(self._count, self._count, p=shares)
 
 
 def _shuffled(count: int, seed: int) -> np.ndarray:
     # NumPy promises that RandomState's streams never change, so a run resumes alike on later versions.
     return np.random.RandomState(seed % 2**32).permutation(count)
-
-
-@functools.lru_cache(maxsize=2)
-def _pass_order(count: int, seed: int, number: int) -> np.ndarray:
-    return _shuffled(count, derive_seed("pass", seed, number))
 
 
 def seed_generators(*parts: int | str) -> None:

@@ -6,7 +6,7 @@ import torch._inductor.config
 
 import pipeline
 from pipeline import cli
-from pipeline.run.config import building
+from pipeline.run.feed.loading import Feed
 from pipeline.run.loop import compile_costs, compiling
 from tests import toy
 from tests.helpers import assert_same
@@ -17,7 +17,7 @@ def test_auto_compiles_only_long_runs_and_keeps_its_first_decision(tmp_path, mon
     asked, donating_step = [], compiling.donating_step
     monkeypatch.setattr(compile_costs, "FEWEST_STEPS", 1)
     monkeypatch.setattr(compile_costs, "steps_to_repay", lambda *_: 10)
-    monkeypatch.setattr(compiling, "donating_step", lambda on: asked.append(on) or donating_step(False))
+    monkeypatch.setattr(compiling, "donating_step", lambda on, *_: asked.append(on) or donating_step(False))
     train(tmp_path / "short", {"train.steps": 9})
     train(tmp_path / "short", {"train.steps": 20})
     train(tmp_path / "short", {"train.steps": 21, "compile": "on"})
@@ -51,7 +51,7 @@ def steps_to_repay(model, shape, **fields):
     splits = {"train": torch.zeros(8, *shape)}
     task = pipeline.Task(model, lambda model, batch: model(batch).mean(), splits=splits, **fields)
     state = pipeline.init_state(task, pipeline.optim.sgd(0.1))
-    return compile_costs.steps_to_repay(state, building.resolve(toy.get_config()))
+    return compile_costs.steps_to_repay(state, Feed.of(toy.get_config()))
 
 
 def test_many_small_operations_repay_compiling_but_padding_and_convolutions_do_not():

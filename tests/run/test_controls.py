@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import pipeline
 from pipeline.run.config import building
 from pipeline.run.store import checkpoints
+from pipeline.run.store.rundir import RunDir
 from tests import recurrent
 from tests.helpers import assert_close, assert_same
 from tests.runs import EVERY_STEP, column, configured, last_tensors, rows, train, with_task
@@ -94,7 +95,7 @@ def test_optimizers(tmp_path, name, slots):
 def test_clipping_bounds_the_update(tmp_path):
     settings = {"optim.name": "sgd", "optim.momentum": 0.0, "optim.lr": 1.0, "optim.clip_norm": 0.01}
     train(tmp_path, EVERY_STEP | settings | {"checkpoint.every": 1, "train.steps": 2})
-    first, second = (checkpoints.find(tmp_path, step).tensors for step in "12")
+    first, second = (checkpoints.find(RunDir(tmp_path), step).tensors for step in "12")
     moved = torch.cat(
         [(second[name] - first[name]).flatten() for name in first if name.startswith("params.")]
     )
@@ -152,7 +153,7 @@ def test_the_validation_loss_does_not_depend_on_its_batches(tmp_path):
 
 def test_early_stopping_counts_a_tie_and_a_nan_as_no_improvement(tmp_path):
     results = train(tmp_path, {"monitor.patience": 3}, scripted([1, 0, 2, 2, math.nan, 1, 9, 9]))
-    assert (results["step"], checkpoints.steps_in(tmp_path)) == (3, [3, 6])
+    assert (results["step"], RunDir(tmp_path).steps()) == (3, [3, 6])
 
 
 def test_plateau_cuts_the_rate_down_to_its_floor(tmp_path):
@@ -319,9 +320,8 @@ class Stream(torch.utils.data.IterableDataset):
         return (self.examples[index] for index in range(len(self.examples)))
 
 
-def test_iterable_data_trains_with_a_warning(tmp_path, capsys):
+def test_iterable_data_trains(tmp_path):
     config = with_task(splits=lambda task: {name: Stream(split) for name, split in task.splits.items()})
     assert train(tmp_path, {"train.steps": 30}, config)["val"]["accuracy"] > 0.7
-    assert "resuming is inexact" in capsys.readouterr().out
     with pytest.raises(pipeline.InputError, match=r"Set config\.train\.steps"):
         train(tmp_path / "epochs", {"train.steps": None}, config)

@@ -13,7 +13,7 @@ import torch
 import pipeline
 from pipeline import cli
 from pipeline.run.processes import launch
-from pipeline.run.store import checkpoints
+from pipeline.run.store.rundir import RunDir
 from tests import parallel_jobs, runs
 from tests.helpers import assert_close, assert_same
 from tests.runs import ROOT, TOY, Job, flags, last_tensors, rows, run_ranks, start_ranks
@@ -113,7 +113,7 @@ def test_a_signal_to_one_process_stops_all_at_one_step_and_resuming_is_exact(tmp
     )
     os.kill(jobs[1].process.pid, signal.SIGTERM)
     assert [job.status() for job in jobs] == [75, 75]
-    assert 2 <= checkpoints.steps_in(workdir)[-1] < 60
+    assert 2 <= RunDir(workdir).steps()[-1] < 60
     run_ranks(tmp_path, 2, cli.run, command(workdir, settings))
     assert_same(last_tensors(workdir), last_tensors(tmp_path / "whole"))
 
@@ -184,7 +184,7 @@ def test_a_batch_script_without_srun_is_one_process():
         "SLURM_NODEID": "0",
         "SLURM_SUBMIT_DIR": "/",
     }
-    assert launch.find_placement(script | {"SLURM_JOB_NODELIST": "a"}).size == 1
+    assert launch.read_launch(script | {"SLURM_JOB_NODELIST": "a"}).group.size == 1
 
 
 def test_torchrun_restarts_a_killed_job_and_it_resumes(tmp_path, alone):
@@ -195,7 +195,7 @@ def test_torchrun_restarts_a_killed_job_and_it_resumes(tmp_path, alone):
     environment = os.environ | {"TOY_SLEEP": "0.08", "GLOO_SOCKET_IFNAME": "lo"}
     with (tmp_path / "out").open("w") as output:
         agent = psutil.Popen(arguments, env=environment, stdout=output, stderr=subprocess.STDOUT)
-    while not checkpoints.steps_in(workdir) and agent.poll() is None:
+    while not RunDir(workdir).steps() and agent.poll() is None:
         psutil.wait_procs([agent], timeout=0.05)
     next(child for child in agent.children() if child.environ().get("RANK") == "1").kill()
     assert agent.wait(240) == 0, (tmp_path / "out").read_text()

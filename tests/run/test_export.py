@@ -10,6 +10,7 @@ from pipeline import InputError, cli
 from pipeline.run.config import building
 from pipeline.run.modes import export
 from pipeline.run.store import checkpoints
+from pipeline.run.store.rundir import RunDir
 from tests import runs, toy
 from tests.helpers import assert_same
 
@@ -45,7 +46,7 @@ def test_a_strict_load_takes_every_key(run, weights, which, fields, tmp_path):
     export.export(config_with(**{"monitor.weights": weights, "device": "cuda"}), run, path, checkpoint=which)
     model = building.build_task(config_with(), pipeline.Request()).model
     expected = {name: weight.clone() for name, weight in model.state_dict().items()}
-    for name, tensor in checkpoints.find(run, which).tensors.items():
+    for name, tensor in checkpoints.find(RunDir(run), which).tensors.items():
         field, _, rest = name.partition(".")
         if field in fields and rest != "table":
             expected[rest] = tensor

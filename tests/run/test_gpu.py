@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from pipeline import cli
 from pipeline.core import parallel
-from pipeline.run.processes import team
+from pipeline.run.processes import exchange
 from tests import recurrent
 from tests.helpers import assert_close, assert_same
 from tests.runs import TOY, flags, last_tensors, run_ranks, train
@@ -60,7 +60,7 @@ def use_nccl_alone():
     assert_same(parallel.sum_all(tensors[:2]), tensors[:2])
     assert_same(parallel.from_first(tensors), tensors)
     assert_same(parallel.gather_all(tensors, 1), [tensor.view(1, -1) for tensor in tensors])
-    assert dist.get_backend(team.host_group()) == "gloo"
+    assert dist.get_backend(exchange.host_group()) == "gloo"
     dist.destroy_process_group()
 
 

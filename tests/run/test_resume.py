@@ -13,7 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import pipeline
 from pipeline import cli
 from pipeline.run.processes import signals
-from pipeline.run.store import checkpoints, orbax_io
+from pipeline.run.store import orbax_io
+from pipeline.run.store.rundir import RunDir
 from tests import recurrent, toy
 from tests.helpers import assert_same
 from tests.runs import TOY, Job, column, flags, last_tensors, rows, train
@@ -40,7 +41,7 @@ EVERYTHING = {
 def uninterrupted(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("uninterrupted")
     train(workdir, EVERYTHING)
-    assert checkpoints.steps_in(workdir) == [4, 20]
+    assert RunDir(workdir).steps() == [4, 20]
     assert last_tensors(workdir)["opt_state.hyperparams.lr_scale"] < 1
     return workdir
 
@@ -85,7 +86,7 @@ def signalling(config, when):
 def test_resuming_after_a_signal_is_exact(tmp_path, uninterrupted, when, step):
     with pytest.raises(signals.Interrupted):
         train(tmp_path, EVERYTHING, signalling(toy.get_config(), when))
-    assert checkpoints.steps_in(tmp_path)[-1] == step
+    assert RunDir(tmp_path).steps()[-1] == step
     train(tmp_path, EVERYTHING | {"data.num_workers": 2})
     assert_same_run(tmp_path, uninterrupted)
 
@@ -113,7 +114,7 @@ def test_a_signal_to_the_whole_group_saves_and_says_how_to_resume(tmp_path, unin
     )
     job.signal_group(number)
     assert job.status() == 75, job.output
-    assert f"Saved step {checkpoints.steps_in(workdir)[-1]}.\nStopped by a signal. To resume:" in job.output
+    assert f"Saved step {RunDir(workdir).steps()[-1]}.\nStopped by a signal. To resume:" in job.output
     assert "Traceback" not in job.output
     assert cli.run(arguments) == 0
     assert_same_run(workdir, uninterrupted)
@@ -128,12 +129,12 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_bits(tmp_path, kills)
     arguments = [TOY, f"--workdir={workdir}", *flags(settings)]
 
     def saving():
-        return any((workdir / "checkpoints").glob("partial-*"))
+        return any((workdir / "checkpoints").glob("*.partial*"))
 
     for kill in range(kills):
         job = Job.command(tmp_path / f"out{kill}", [*arguments, f"--config.data.num_workers={kill % 2}"])
-        target = max(checkpoints.steps_in(workdir), default=0) + chance.randint(1, 12)
-        assert job.wait_until(lambda: max(checkpoints.steps_in(workdir), default=0) >= target), job.output  # noqa: B023
+        target = max(RunDir(workdir).steps(), default=0) + chance.randint(1, 12)
+        assert job.wait_until(lambda: max(RunDir(workdir).steps(), default=0) >= target), job.output  # noqa: B023
         time.sleep(chance.uniform(0, 0.1))
         if kill % 2:
             job.wait_until(saving)
@@ -267,7 +268,7 @@ def test_a_damaged_checkpoint_is_named_set_aside_and_passed_over(tmp_path, unint
 def test_a_crash_between_the_two_renames_of_a_rewritten_step_loses_nothing(tmp_path, uninterrupted):
     workdir = shutil.copytree(uninterrupted, tmp_path / "run")
     (workdir / "checkpoints" / "20").rename(workdir / "checkpoints" / "replaced-20")
-    checkpoints.tidy(workdir)
+    RunDir(workdir).tidy()
     assert_same(last_tensors(workdir), last_tensors(uninterrupted))
 
 
@@ -295,7 +296,7 @@ def test_a_workdir_has_one_owner_until_it_dies_but_any_number_of_readers(tmp_pat
         tmp_path / "out", [*arguments, "--config.train.steps=100000"], environment={"TOY_SLEEP": "0.02"}
     )
     try:
-        assert job.wait_until(lambda: checkpoints.steps_in(workdir)), job.output
+        assert job.wait_until(lambda: RunDir(workdir).steps()), job.output
         assert cli.run(arguments) == 2
         assert "Another run is using" in capsys.readouterr().err
         assert cli.run(["--mode=eval", TOY, f"--workdir={workdir}", "--checkpoint=last"]) == 0

@@ -18,6 +18,7 @@ from pipeline import InputError, cli, load_weights, optim
 from pipeline.interop import weight_files
 from pipeline.run.config import building
 from pipeline.run.store import checkpoints
+from pipeline.run.store.rundir import RunDir
 from tests import runs, toy
 from tests.helpers import assert_same, classify, mlp
 from tests.interop.models import NNX_RENAMES, RENAMES, Net, NnxNet, net_state
@@ -39,7 +40,7 @@ def saved(path, content, **options):
 
 
 def stored(workdir, field, which="best"):
-    tensors = checkpoints.find(workdir, which).tensors
+    tensors = checkpoints.find(RunDir(workdir), which).tensors
     return {name.partition(".")[2]: t for name, t in tensors.items() if name.startswith(f"{field}.")}
 
 
@@ -271,7 +272,7 @@ def test_a_flax_checkpoint_that_does_not_fit_is_refused_by_name(tmp_path):
 
 
 def test_a_run_gives_its_best_weights_or_their_averages_and_its_frozen_ones(run):
-    best = checkpoints.find(run, "best").path
+    best = checkpoints.find(RunDir(run), "best").path
     frozen = building.build_task(runs.configured({"seed": 3}), pipeline.Request()).model[0]
     raw = {**stored(run, "params"), **stored(run, "buffers")}
     for path, part in ((run, ""), (best, ""), (best / "state", "ema")):
@@ -282,7 +283,7 @@ def test_a_run_gives_its_best_weights_or_their_averages_and_its_frozen_ones(run)
 
 
 def test_a_damaged_checkpoint_of_ours_is_refused(run, tmp_path):
-    best = checkpoints.find(shutil.copytree(run, tmp_path / "copy"), "best").path
+    best = checkpoints.find(RunDir(shutil.copytree(run, tmp_path / "copy")), "best").path
     (best / "meta" / "metadata").unlink()
     with pytest.raises(InputError, match="no readable meta"):
         load_weights(mlp(batchnorm=True), best)

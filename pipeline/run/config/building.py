@@ -6,16 +6,20 @@ import dataclasses
 import inspect
 from pathlib import Path
 
+import numpy as np
 import torch
 from ml_collections import ConfigDict
-from torch.utils.data import ConcatDataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from pipeline import keys, tasks
 from pipeline.core.errors import InputError
-from pipeline.core.task import Request, Task
+from pipeline.core.task import Hook, Request, Task
 from pipeline.data import order
 from pipeline.data.splits import kind_of
-from pipeline.run.config import config_files, identity, shared_keys
+from pipeline.run.config import config_files, shared_keys
+from pipeline.run.config.paths import local_path
+
+_LOCAL_ONLY = ("init_from", "checkpoint.resume_from", "data.cache_dir")  # A task may read data from a URL.
 
 
 def resolve(config: ConfigDict) -> ConfigDict:
@@ -25,6 +29,8 @@ def resolve(config: ConfigDict) -> ConfigDict:
     config = config_files.with_defaults(copy.deepcopy(config))
     shared_keys.check_config(config)
     for key, value in config_files.flatten(config).items():
+        if isinstance(value, str) and key in _LOCAL_ONLY:
+            local_path(value, f"config.{key}")
         if isinstance(value, str) and value and _is_path(key, value):
             section, name = config_files.locate_key(config, key)
             section[name] = str(Path(value).expanduser().absolute())
@@ -53,15 +59,12 @@ def build_task(config: ConfigDict, request: Request) -> Task:
         task = builder(config, request) if takes_request else builder(config)
     if not isinstance(task, Task):
         raise InputError(f"config.task must return a pipeline.Task, not a {type(task).__name__}.")
+    _check_fields(task)
     if request.split == "all" and "all" not in task.splits and task.splits:
         return dataclasses.replace(task, splits={"all": ConcatDataset(list(task.splits.values()))})
     if request.mode in ("train", "check"):
         _check_splits(task)
     return _with_validation(task, config)
-
-
-def data_id(task: Task) -> str:
-    return task.data_id or identity.sample_digest(task.splits)
 
 
 def split_names(task: Task, kind: str) -> list[str]:
@@ -71,6 +74,26 @@ def split_names(task: Task, kind: str) -> list[str]:
 
 def length_of(split: object) -> int | None:
     return len(split) if hasattr(split, "__len__") else None
+
+
+def _check_fields(task: Task) -> None:
+    for name, split in task.splits.items():
+        if isinstance(split, DataLoader):
+            raise InputError(
+                f"The split {name!r} is a DataLoader. Pass its .dataset, since the loop makes the batches: "
+                "set config.data.batch_size and config.data.num_workers, and give the Task the loader's "
+                "collate_fn, and its sampler's weights as sample_weights."
+            )
+    if not all(isinstance(hook, Hook) for hook in task.hooks):
+        raise InputError("Task.hooks must hold pipeline.Hook(fn, every=...) objects.")
+    if not all(map(callable, task.writers)):
+        raise InputError(
+            "Task.writers must hold classes or functions that make a writer from the run's path."
+        )
+    if not hasattr(task.metrics, "items") or not all(hasattr(m, "compute") for _, m in task.metrics.items()):
+        raise InputError("Task.metrics must be a dict of torchmetrics objects, or a MetricCollection.")
+    if task.metrics and not task.eval_fn:
+        raise InputError("Task.metrics needs an eval_fn, whose outputs they are updated with.")
 
 
 def _check_splits(task: Task) -> None:
@@ -85,6 +108,14 @@ def _check_splits(task: Task) -> None:
             )
     if task.sizes is not None and len(task.sizes) != length_of(task.splits["train"]):
         raise InputError("Task.sizes must hold one number for each training example.")
+    if task.sample_weights is not None:
+        weights, train = np.asarray(task.sample_weights, np.float64), task.splits["train"]
+        if isinstance(train, IterableDataset) or weights.shape != (len(train),):
+            raise InputError(
+                "Task.sample_weights must hold one number for each example of an indexed train split."
+            )
+        if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.sum() > 0):
+            raise InputError("Task.sample_weights must be finite and zero or more, and not all zero.")
 
 
 def _with_validation(task: Task, config: ConfigDict) -> Task:
@@ -103,6 +134,9 @@ def _with_validation(task: Task, config: ConfigDict) -> Task:
         task,
         splits={**task.splits, "train": Subset(train, rest), "val": Subset(train, val)},
         sizes=None if task.sizes is None else [task.sizes[index] for index in rest],
+        sample_weights=None
+        if task.sample_weights is None
+        else np.asarray(task.sample_weights)[rest].tolist(),
         notes=[
             *task.notes,
             f"There is no validation split: {held} of {len(train)} training examples are held out.",

@@ -1,26 +1,17 @@
-"""What makes two runs the same run: the keys that affect results, and the data's content."""
+"""What makes two runs the same run: the keys that affect results."""
 
 import hashlib
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from ml_collections import ConfigDict
-from torch.utils import _pytree as pytree
-from torch.utils.data import IterableDataset
 
 from pipeline import keys
-from pipeline.core.errors import InputError
-from pipeline.core.raw import raw_bytes
-from pipeline.data import order
 from pipeline.keys import Effect
 from pipeline.run.config import shared_keys
 from pipeline.run.config.config_files import flatten
-
-_SAMPLED_EXAMPLES = 16
 
 
 def to_json(value: Any) -> Any:
@@ -43,51 +34,13 @@ def is_placeholder(value: Any) -> bool:
     return isinstance(value, str) and value.startswith("<") and value.endswith(">")
 
 
-def run_hash(config: ConfigDict, data_id: str) -> str:
-    return hashlib.sha256(json.dumps([settings(config), data_id], sort_keys=True).encode()).hexdigest()[:8]
-
-
-def require_resumable(stored: Mapping[str, Any], config: ConfigDict, data_id: str, place: object) -> None:
-    """Refuses to continue the run whose config.json is `stored` with anything that changes its results."""
-    changes = differences(stored["config"], config)
-    if stored["data_id"] != data_id:
-        changes.append("the content of the data (data.root, data.train, data.val, data.test)")
-    if changes:
-        raise InputError(
-            f"{place} holds a run with other settings: {', '.join(changes)}.\n"
-            f"Undo the change to resume it, or start from its weights in a new --workdir with "
-            f"--config.init_from={place}."
-        )
-
-
-def sample_digest(splits: Mapping[str, Any]) -> str:
-    """A digest of each split's length and of a few of its examples, for a task that gives no `data_id`."""
-    sized = {name: split for name, split in sorted(splits.items()) if not isinstance(split, IterableDataset)}
-    lengths = repr([(name, len(split)) for name, split in sized.items()])
-
-    def digest() -> str:
-        content = hashlib.sha256(lengths.encode())
-        for split in sized.values():
-            for index in np.unique(
-                np.linspace(0, len(split) - 1, min(len(split), _SAMPLED_EXAMPLES), dtype=int)
-            ):
-                order.seed_generators("digest", int(index))
-                for leaf in pytree.tree_leaves(split[int(index)]):
-                    content.update(_content_of(leaf))
-        return content.hexdigest()
-
-    with order.generators_kept():
-        first, second = digest(), digest()
-    # A data set with a generator of its own never repeats itself, and is known by its lengths alone.
-    return first if first == second else hashlib.sha256(lengths.encode()).hexdigest()
-
-
-def _content_of(leaf: Any) -> bytes:
-    if isinstance(leaf, torch.Tensor):
-        return bytes(raw_bytes(leaf))
-    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object:
-        return leaf.tobytes()
-    return repr(leaf).encode() if isinstance(leaf, int | float) else b""  # Text may be a path, and may move.
+def run_hash(config: ConfigDict, data_id: str, places_of: Mapping[str, Any] | None = None) -> str:
+    """With `places_of`, a stored config, it is the hash of `config` with that config's data paths."""
+    named, table = settings(config), shared_keys.table_for(config)
+    for key, value in flatten(places_of or {}).items():
+        if keys.effect_of(key, table) is Effect.PLACE:
+            named[key] = value
+    return hashlib.sha256(json.dumps([named, data_id], sort_keys=True).encode()).hexdigest()[:8]
 
 
 def affects_results(key: str) -> bool:
@@ -105,14 +58,12 @@ def settings(config: ConfigDict) -> dict[str, Any]:
     }
 
 
-def differences(
-    stored: Mapping[str, Any], config: ConfigDict, effects: Collection[Effect] = (Effect.RESULTS,)
-) -> list[str]:
-    """Each key with one of `effects` that has another value in a stored config, as "key (old -> new)"."""
+def differences(stored: Mapping[str, Any], config: ConfigDict) -> list[str]:
+    """Each key that affects results and has another value in a stored config, as "key (old -> new)"."""
     table, new = shared_keys.table_for(config), flatten(to_json(config))
     earlier = {key: value for key, value in to_json(keys.earlier_values(table)).items() if key in new}
     return [
         f"{key} ({old!r} -> {new.get(key)!r})"
         for key, old in {**earlier, **flatten(stored)}.items()
-        if old != new.get(key) and keys.effect_of(key, table) in effects
+        if old != new.get(key) and keys.effect_of(key, table) is Effect.RESULTS
     ]

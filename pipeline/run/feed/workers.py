@@ -1,5 +1,6 @@
 """Computes items ahead, in order, in a DataLoader's worker processes."""
 
+import re
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,8 @@ def run_jobs(
 
 def read_all(source: Dataset[Any], workers: int, **options: Any) -> Generator[Any, None, None]:
     """The data set's items. An InputError among them is raised. `options` go to the DataLoader."""
+    if workers:  # Workers inherit the task's closures, which no other way of starting them could pickle.
+        options["multiprocessing_context"] = "fork"
     loader = DataLoader(source, batch_size=None, collate_fn=_for_sending, num_workers=workers, **options)
     with signals.shielding_children():
         iterator = iter(loader)
@@ -40,6 +43,16 @@ def read_all(source: Dataset[Any], workers: int, **options: Any) -> Generator[An
             iterator._shutdown_workers()  # type: ignore[attr-defined]
             for worker in iterator._workers:  # type: ignore[attr-defined]
                 worker.kill()  # One that is busy would ignore the SIGTERM that torch sends it.
+
+
+def explain_death(error: Exception) -> str | None:
+    """A message for torch's report that a worker has died, which may come in the middle of anything."""
+    if not (isinstance(error, RuntimeError) and re.search(r"DataLoader worker \(pid", str(error))):
+        return None
+    return (
+        f"{str(error).splitlines()[0].strip()}\nA worker is usually killed for lack of memory or of space in "
+        "/dev/shm: try a lower data.num_workers. The same command resumes from the last checkpoint."
+    )
 
 
 @dataclass

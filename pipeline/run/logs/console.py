@@ -2,13 +2,16 @@
 
 import contextlib
 import datetime
+import errno
 import io
 import logging
 import math
+import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import rich.box
 import rich.console
@@ -17,9 +20,40 @@ import rich.table
 from rich.text import Text
 
 from pipeline.core.task import Table
+from pipeline.run.processes import signals
 
 log = logging.getLogger("pipeline")
 _terminal = rich.console.Console(highlight=False)
+
+
+class _Output:
+    """Standard output or error. Once its reader is gone, the run saves and stops, and text is discarded."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._surviving():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._surviving():
+            self._stream.flush()
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):  # A closed pipe, and a terminal that has hung up.
+                raise
+            with Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+            signals.request_stop()
 
 
 class _Handler(logging.Handler):
@@ -50,9 +84,9 @@ class _Backlog(logging.Handler):
 
 
 @contextlib.contextmanager
-def speaking(verbosity: str, leads: bool = True) -> Iterator[Callable[[Path], None]]:
+def console_logging(verbosity: str, is_main: bool = True) -> Iterator[Callable[[Path], None]]:
     """Shows the package's messages and warnings. Yields a function that sends them to a file too."""
-    level = logging.getLevelNamesMapping()[verbosity.upper()] if leads else logging.ERROR
+    level = logging.getLevelNamesMapping()[verbosity.upper()] if is_main else logging.ERROR
     backlog = _Backlog()
 
     def write_to(path: Path) -> None:
@@ -68,7 +102,8 @@ def speaking(verbosity: str, leads: bool = True) -> Iterator[Callable[[Path], No
     log.setLevel(min(level, logging.INFO))
     warnings.showwarning = lambda message, *_, **__: log.warning("%s", message)
     try:
-        yield write_to
+        with contextlib.redirect_stdout(_Output(sys.stdout)), contextlib.redirect_stderr(_Output(sys.stderr)):  # type: ignore[type-var]
+            yield write_to
     finally:
         log.handlers, _, log.propagate, warnings.showwarning = previous
         log.setLevel(previous[1])

@@ -7,9 +7,12 @@ import os
 import platform
 from collections.abc import Iterator
 
+import torch
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Of `mallopt`.
 _LARGEST_POOLED = 32 * 2**20  # Where glibc's own threshold ends up. Larger blocks would fragment the heap.
 _NEVER = 2**31 - 1
+_MEMORY_MARKS = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
 
 
 @contextlib.contextmanager
@@ -31,6 +34,12 @@ def release_freed_memory() -> None:
     gc.collect()
     if library := _glibc():
         library.malloc_trim(0)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(mark in str(error) for mark in _MEMORY_MARKS)
+    )
 
 
 def _glibc() -> ctypes.CDLL | None:

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from ml_collections import ConfigDict
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.core.gradients import compute_grads
 from pipeline.core.state import TrainState
 from pipeline.core.task import Batch
-from pipeline.run.feed import loading
+from pipeline.run.feed.loading import Feed
+from pipeline.run.feed.training import training_batches
 
 # All in seconds.
 _SAVED_PER_OPERATION = 18e-6
@@ -29,11 +29,11 @@ FEWEST_STEPS = _COMPILING_PER_OPERATION / _SAVED_PER_OPERATION
 _BATCHES_FOR_SHAPES, _BATCHES_FOR_WORK = 24, 8
 
 
-def steps_to_repay(state: TrainState, config: ConfigDict) -> float:
+def steps_to_repay(state: TrainState, feed: Feed) -> float:
     """The length of run from which compiling is the faster route. Infinite if it never is."""
-    with _batches(state, config, _BATCHES_FOR_SHAPES, bucketed=True) as batches:
+    with _batches(state, feed, _BATCHES_FOR_SHAPES, bucketed=True) as batches:
         graphs = len({tuple(getattr(leaf, "shape", ()) for leaf in pytree.tree_leaves(b)) for b in batches})
-    plain, padded = (_work(state, config, bucketed) for bucketed in (False, True))
+    plain, padded = (_work(state, feed, bucketed) for bucketed in (False, True))
     if not (plain and padded) or graphs > _BATCHES_FOR_SHAPES // 2:
         return math.inf
     saved = (
@@ -60,19 +60,19 @@ class _Work(TorchDispatchMode):
         return result
 
 
-def _work(state: TrainState, config: ConfigDict, bucketed: bool) -> _Work | None:
+def _work(state: TrainState, feed: Feed, bucketed: bool) -> _Work | None:
     work = _Work()
-    with _batches(state, config, _BATCHES_FOR_WORK, bucketed) as batches:
+    with _batches(state, feed, _BATCHES_FOR_WORK, bucketed) as batches:
         for batch in batches:
             try:
                 with work:
-                    compute_grads(state, batch)
+                    (state.task.step_fn or compute_grads)(state, batch)
             except Exception:  # It could not be traced either. A fault of its own shows in the first step.
                 return None
     return work
 
 
 def _batches(
-    state: TrainState, config: ConfigDict, count: int, bucketed: bool
+    state: TrainState, feed: Feed, count: int, bucketed: bool
 ) -> contextlib.AbstractContextManager[Iterator[Batch]]:
-    return contextlib.closing(loading.training_batches(state, config, range(count), bucketed=bucketed))
+    return contextlib.closing(training_batches(state, feed, range(count), bucketed=bucketed))

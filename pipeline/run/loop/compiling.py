@@ -3,6 +3,7 @@
 import logging
 import shutil
 import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,23 +12,34 @@ from ml_collections import ConfigDict
 from pipeline.compiler.jit import NO_COMPILER, Jitted, jit
 from pipeline.core.state import TrainState
 from pipeline.core.steps import train_step
+from pipeline.run.feed.loading import Feed
 from pipeline.run.loop import allocator, compile_costs
-from pipeline.run.processes import signals
-from pipeline.run.processes.team import Team
+from pipeline.run.processes import exchange, signals
 
 log = logging.getLogger(__name__)
 
 
-def worth_compiling(state: TrainState, config: ConfigDict, steps: int) -> bool:
+def decide(
+    state: TrainState, config: ConfigDict, feed: Feed, steps: int, record: Mapping[str, Any] | None
+) -> tuple[bool, bool | None]:
+    """Whether to compile, and the choice of `compile=auto`, which a resumed run takes from its `record`."""
+    auto = record["compile_auto"] if record else None
+    if auto is None and config.compile == "auto":
+        auto = worth_compiling(state, feed, steps)
+    wanted = auto if config.compile == "auto" else config.compile == "on"
+    return bool(wanted) and not config.guard.detect_anomaly, auto
+
+
+def worth_compiling(state: TrainState, feed: Feed, steps: int) -> bool:
     """`compile=auto`, decided alike on all processes."""
     if state.device.type == "cuda":
         return True
     if steps < compile_costs.FEWEST_STEPS:
         return False
-    team = Team.of(state.settings.parallel)
-    if steps < max(team.gather(compile_costs.steps_to_repay(state, config))):
+    group = feed.plan.group
+    if steps < max(exchange.gather(group, compile_costs.steps_to_repay(state, feed))):
         return False
-    if not all(team.gather(_has_compiler())):
+    if not all(exchange.gather(group, _has_compiler())):
         log.warning("The step runs uncompiled: %s.", NO_COMPILER)
         return False
     return True
@@ -39,7 +51,9 @@ def _has_compiler() -> bool:
     return any(name and shutil.which(name) for name in config.cpp.cxx)
 
 
-def donating_step(compile: bool) -> Jitted:
+def donating_step(
+    compile: bool, step_fn: Callable[..., Any] | None = None, cuda_graphs: bool = True
+) -> Jitted:
     def backend(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> Any:
         from pipeline.compiler import tracing
 
@@ -51,5 +65,5 @@ def donating_step(compile: bool) -> Jitted:
         log.info("Compiled in %.0f s.", time.monotonic() - start)
         return compiled
 
-    step = jit(train_step, donate=True, compile=compile, backend=backend)
+    step = jit(step_fn or train_step, donate=True, compile=compile, backend=backend, cuda_graphs=cuda_graphs)
     return step

@@ -5,9 +5,8 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -16,20 +15,22 @@ from pipeline.compiler.jit import Jitted
 from pipeline.core.guards import REASONS
 from pipeline.core.sharding import gather_state
 from pipeline.core.state import TrainState
-from pipeline.core.task import Batch
+from pipeline.data import order
 from pipeline.run.config.building import split_names
-from pipeline.run.feed import loading
+from pipeline.run.feed.training import StoredPositions, TrainingBatches
 from pipeline.run.logs import console
-from pipeline.run.logs.writers import Logbook
-from pipeline.run.loop import divergence, pictures, report, scoring
+from pipeline.run.logs.logbook import Logbook
+from pipeline.run.loop import hooks, pictures, report, scoring
+from pipeline.run.loop.divergence import DivergenceWatch
 from pipeline.run.loop.durations import Calendar
-from pipeline.run.loop.meters import Means, Unread, peak_memory_mb
+from pipeline.run.loop.meters import Means, MetricBuffer, peak_memory_mb
 from pipeline.run.loop.monitor import Monitor, merit_of, monitored_split
 from pipeline.run.loop.profiling import StepProfiler
-from pipeline.run.processes import signals
-from pipeline.run.processes.team import Team
+from pipeline.run.loop.scoring import Scorer
+from pipeline.run.processes import exchange, signals
 from pipeline.run.store import storage
 from pipeline.run.store.checkpoints import CheckpointWriter
+from pipeline.run.store.rundir import RunDir
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ OnEvaluation = Callable[[int, float], bool | None]
 
 @dataclass
 class Progress:
-    """The host's part of a checkpoint. The position in the data follows from the step."""
+    """The host's part of a checkpoint. The position in indexed data follows from the step."""
 
     monitor: Monitor = field(default_factory=Monitor)
     since_log: Means = field(default_factory=Means)
@@ -58,7 +59,7 @@ class Progress:
 @dataclass(frozen=True)
 class Plan:
     config: ConfigDict
-    workdir: Path
+    run: RunDir
     calendar: Calendar
     total_steps: int
 
@@ -73,51 +74,65 @@ class Plan:
         return due and progress.evaluated_step != step
 
 
+@dataclass(frozen=True)
+class Outputs:
+    """What writes to the run directory. Only rank 0 has them."""
+
+    logbook: Logbook
+    writer: CheckpointWriter
+
+
 class Loop:
-    """Trains from `state` to the plan's end. Only rank 0 has a logbook and a checkpoint writer."""
+    """Trains from `state` to the plan's end."""
+
+    batches: TrainingBatches
 
     def __init__(
         self,
         plan: Plan,
+        scorer: Scorer,
         state: TrainState,
         progress: Progress,
-        logbook: Logbook | None,
-        writer: CheckpointWriter | None,
+        outputs: Outputs | None,
         on_evaluation: OnEvaluation | None,
     ) -> None:
         self.plan, self.config, self.state, self.progress = plan, plan.config, state, progress
-        self.logbook, self.writer, self.on_evaluation = logbook, writer, on_evaluation
-        self.team = Team.of(state.settings.parallel)
+        self.scorer, self.on_evaluation, self.group = scorer, on_evaluation, state.settings.parallel
+        self.logbook = outputs.logbook if outputs else None
+        self.writer = outputs.writer if outputs else None
         self.step = self.saved_step = int(state.step)
         self.merit: float | None = None
-        self.unread = Unread(progress.since_log, progress.since_epoch)
+        self.metrics = MetricBuffer(progress.since_log, progress.since_epoch)
         now = time.monotonic()
         self.started, self.saved_at = now - progress.seconds, now
         self.rate_step, self.rate_start, self.waited = self.step, now, 0.0
 
-    def run(self, step_fn: Jitted) -> TrainState:
-        plan, config = self.plan, self.config
+    def run(self, step_fn: Jitted, positions: StoredPositions) -> TrainState:
+        plan, config, guard, feed = self.plan, self.config, self.config.guard, self.scorer.feed
         steps = range(self.step, plan.total_steps)
-        watch = divergence.Watch(config, plan.workdir)
-        profiler = StepProfiler(plan.workdir, config.log.profile_steps if self.team.leads else 0, steps)
-        # The loader outlives each donated state, so it gets a handle of its own on the same tensors.
-        batches = loading.training_batches(self.state.replace(), config, steps, bucketed=step_fn.compiles)
-        bar = console.ProgressBar(self.step, plan.total_steps, config.log.progress and self.team.leads)
-        with bar, contextlib.closing(batches), contextlib.closing(profiler):
+        watch = DivergenceWatch(plan.run, guard.max_bad_steps, guard.detect_anomaly, callable(config.task))
+        profiler = StepProfiler(plan.run.trace, config.log.profile_steps if self.group.is_main else 0, steps)
+        self.batches = TrainingBatches(
+            self.state, feed, steps, bucketed=step_fn.compiles, positions=positions
+        )
+        bar = console.ProgressBar(self.step, plan.total_steps, config.log.progress and self.group.is_main)
+        with bar, contextlib.closing(self.batches), contextlib.closing(profiler), order.generators_kept():
             if plan.owes_evaluation(self.step, self.progress):
                 self.evaluate()
             epoch_ends = plan.calendar.next_due(self.step, 0, 1)
             evaluation_due, checkpoint_due = plan.next_evaluation(self.step), plan.next_checkpoint(self.step)
             while self.step < plan.total_steps and not self.progress.stop_reason:
                 profiler.before(self.step)
-                self.take_step(step_fn, batches, watch)
+                self.take_step(step_fn, watch)
                 bar.advance(self.step)
                 if self.step % config.train.log_every == 0 or self.step == plan.total_steps:
                     bar.report(self.step, self.log_training())
                 if self.step == epoch_ends:
                     self.log_epoch()
                     epoch_ends = plan.calendar.next_due(self.step, 0, 1)
-                stop, overdue = self.team.any(signals.stop_requested(), self.checkpoint_overdue())
+                stop, overdue = exchange.any_of(
+                    self.group, signals.stop_requested(), self.checkpoint_overdue()
+                )
                 if stop:
                     self.interrupt()
                 if self.step in (evaluation_due, plan.total_steps):
@@ -129,18 +144,21 @@ class Loop:
         self.finish_writing()
         return self.state
 
-    def take_step(self, step_fn: Jitted, batches: Iterator[Batch], watch: divergence.Watch) -> None:
+    def take_step(self, step_fn: Jitted, watch: DivergenceWatch) -> None:
         start = time.monotonic()
-        batch = next(batches)
+        batch = self.batches.next(self.state)
         self.waited += time.monotonic() - start
+        # The step seeds torch itself. This is for a loss that draws from NumPy or `random`, as mixup may.
+        order.seed_generators("step", self.scorer.feed.seed, self.step, self.group.rank)
         self.state, metrics = watch.step(step_fn, self.state, batch, self.step)
         self.step, self.merit = self.step + 1, None
-        self.unread.append(metrics)
+        self.metrics.append(metrics)
+        self.state = hooks.run_due(self.state, self.step, self.plan.run, self.logbook)
         if self.writer:
             self.writer.raise_if_failed()
 
     def log_training(self) -> dict[str, float]:
-        self.unread.read()
+        self.metrics.read()
         now, counters = time.monotonic(), {name: int(count) for name, count in self.state.counters.items()}
         seconds_per_step = (now - self.rate_start) / (self.step - self.rate_step)
         row = {
@@ -160,7 +178,7 @@ class Loop:
         return row
 
     def log_epoch(self) -> None:
-        self.unread.read()
+        self.metrics.read()
         row = {**self.progress.since_epoch.take(), "epoch": math.floor(self.plan.calendar.epochs(self.step))}
         if self.logbook:
             self.logbook.scalars(self.step, "epoch", row)
@@ -172,7 +190,7 @@ class Loop:
             self.writer.wait()  # Workers must not be forked while its thread holds locks.
         whole, names = gather_state(self.state), split_names(task, "val")
         try:
-            scores = {name: scoring.score_split(whole, name, config, quick=True) for name in names}
+            scores = {name: self.scorer.score(whole, name, quick=True) for name in names}
         except scoring.ScoringStopped:
             self.interrupt()
         results = report.by_split(scores)
@@ -185,7 +203,7 @@ class Loop:
         if names:
             self.show_samples(whole, task.splits[names[0]])
         if monitored := monitored_split(config, task):
-            self.follow(results[monitored][config.monitor.metric])
+            self.update_monitor(results[monitored][config.monitor.metric])
         self.progress.evaluated_step = self.step
         ended = self.step >= self.plan.total_steps or self.progress.stop_reason
         if ended or self.step in (self.progress.monitor.best_step, self.saved_step):
@@ -197,15 +215,15 @@ class Loop:
         if not (self.logbook and task.predict_fn and (task.draw_fn or task.show_fn)):
             return
         for index, example in enumerate(pictures.spread_examples(split, self.config.log.pictures)):
-            record = pictures.predict_one(state, example, scoring.uses_ema(self.config))
+            record = pictures.predict_one(state, example, index, self.scorer.ema)
             if task.draw_fn:
                 picture = task.draw_fn(example, record)
                 self.logbook.media(self.step, f"predictions/{index}", picture)
-                pictures.save_picture(picture, self.plan.workdir / "pictures", f"val_{index}")
+                pictures.save_picture(picture, self.plan.run.pictures, f"val_{index}")
             for name, item in task.show_fn(example, record).items() if task.show_fn else ():
                 self.logbook.media(self.step, f"predictions/{index}/{name}", item)
 
-    def follow(self, value: float) -> None:
+    def update_monitor(self, value: float) -> None:
         config, monitor = self.config, self.progress.monitor
         self.merit, lr_scale = merit_of(value, config.monitor.mode), monitor.lr_scale
         monitor.offer(self.step, self.merit)
@@ -222,7 +240,7 @@ class Loop:
                 f"{config.monitor.metric} did not improve in {monitor.stale} evaluations"
             )
         callback = self.on_evaluation
-        if callback and self.team.by_leader(lambda: callback(self.step, value)):
+        if callback and exchange.on_main(self.group, lambda: callback(self.step, value)):
             self.progress.stop_reason = "on_evaluation asked to stop"
 
     def checkpoint_overdue(self) -> bool:
@@ -234,10 +252,10 @@ class Loop:
             self.save()
 
     def save(self) -> None:
-        self.unread.read()
+        self.metrics.read()
         if self.writer:
             self.writer.wait()  # Before the copy, so that there is never more than one.
-        tensors = storage.snapshot(self.state)
+        tensors, streams = storage.snapshot(self.state), self.batches.stream_positions()
         if self.writer and self.logbook:
             self.logbook.flush()
             self.progress.log_rows, self.progress.seconds = self.logbook.rows, time.monotonic() - self.started
@@ -246,6 +264,7 @@ class Loop:
                 "progress": dataclasses.asdict(self.progress),
                 "merit": self.merit,
                 "data_position": position,
+                "streams": streams,
             }
             self.writer.save(self.step, tensors, meta, self.progress.monitor.best_step)
         self.saved_step, self.saved_at = self.step, time.monotonic()
@@ -258,4 +277,4 @@ class Loop:
 
     def finish_writing(self) -> None:
         """All processes wait, or a launcher would end the writer when the first of them exits."""
-        self.team.by_leader(lambda: self.writer.wait() if self.writer else None)
+        exchange.on_main(self.group, lambda: self.writer.wait() if self.writer else None)

@@ -39,7 +39,7 @@ class Means:
         return {**means, **self.latest}
 
 
-class Unread:
+class MetricBuffer:
     """Holds the steps' metric tensors until somebody needs their values."""
 
     def __init__(self, *sinks: Means) -> None:

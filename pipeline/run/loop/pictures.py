@@ -7,40 +7,45 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from pipeline.core.batches import map_tensors, to_device
+from pipeline.core.batches import map_tensors
 from pipeline.core.errors import InputError
 from pipeline.core.state import TrainState
 from pipeline.core.steps import eval_step
-from pipeline.core.task import Batch
-from pipeline.data import order
+from pipeline.data import order, streams
 from pipeline.run.feed import loading
+from pipeline.run.feed.evaluation import EvalBatch, on_device
 
 
 def spread_examples(split: Any, count: int) -> list[Any]:
     """A few examples from all over the split, the same on every call."""
-    with order.generators_kept():
+    with order.generators_kept(), streams.rewinding(split):
         if isinstance(split, IterableDataset):
+            order.seed_generators("evaluation", "stream", 0)
             return list(itertools.islice(split, count))
         count = min(count, len(split))
         return [loading.read_example(split, place * len(split) // count) for place in range(count)]
 
 
-def predict_records(
-    state: TrainState, examples: list[Any], batch: Batch, ema: bool
-) -> Sequence[Mapping[str, Any]]:
+def predict_records(state: TrainState, item: EvalBatch, ema: bool) -> Sequence[Mapping[str, Any]]:
     assert state.task.predict_fn is not None
-    outputs = map_tensors(lambda tensor: tensor.cpu(), eval_step(state, batch, ema=ema))
-    records = state.task.predict_fn(examples, outputs)
+    examples = item.examples
+    with order.generators_kept():
+        order.seed_generators("scoring", item.number)
+        outputs = eval_step(state, item.batch, ema=ema, index=item.number)
+        records = state.task.predict_fn(examples, map_tensors(Tensor.cpu, outputs))
     if len(records) != len(examples):
         raise InputError(f"predict_fn gave {len(records)} records for {len(examples)} examples.")
     return records
 
 
-def predict_one(state: TrainState, example: Any, ema: bool) -> Mapping[str, Any]:
-    batch = to_device(loading.encode(state, loading.collate(state.task, [example])), state.device)
-    return predict_records(state, [example], batch, ema)[0]
+def predict_one(state: TrainState, example: Any, number: int, ema: bool) -> Mapping[str, Any]:
+    with order.generators_kept():
+        order.seed_generators("evaluation", number)
+        item = EvalBatch(number, [example], loading.collate(state.task, [example]))
+    return predict_records(state, on_device(state, item), ema)[0]
 
 
 def save_picture(picture: Image.Image, folder: Path, name: str) -> Path:

@@ -13,8 +13,8 @@ _WARMUP_STEPS = 3
 class StepProfiler:
     """Records `count` steps once the first few, which compile, are past. A count of 0 does nothing."""
 
-    def __init__(self, workdir: Path, count: int, steps: range) -> None:
-        self._path = workdir / "profile" / "trace.json"
+    def __init__(self, path: Path, count: int, steps: range) -> None:
+        self._path = path
         self._start = max(steps.start, min(steps.start + _WARMUP_STEPS, steps.stop - count)) if count else -1
         self._stop = self._start + count
         self._profile: torch.profiler.profile | None = None

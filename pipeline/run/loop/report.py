@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pipeline import atomic
 from pipeline.core.task import Scores, Table
 from pipeline.run.logs import console
 from pipeline.run.loop.scoring import MODEL
-from pipeline.run.store import rundir
+from pipeline.run.store import json_files
+from pipeline.run.store.rundir import RunDir
 
 WEIGHT_SETS = ("raw", "ema")
 
@@ -26,7 +28,7 @@ def by_split(scores: Mapping[str, Mapping[str, Scores]]) -> dict[str, dict[str, 
 
 
 def write_results(
-    folder: Path, step: int, scores: Mapping[str, Mapping[str, Scores]], **details: Any
+    run: RunDir, step: int, scores: Mapping[str, Mapping[str, Scores]], **details: Any
 ) -> dict[str, Any]:
     """Writes both files and any records, and returns the content of results.json."""
     baselines = {
@@ -40,29 +42,37 @@ def write_results(
         for split in detailed
         for table in scores[split][MODEL].tables
     ]
-    results = rundir.finite_json({"step": step, **by_split(scores)})
+    results = json_files.finite_json({"step": step, **by_split(scores)})
     report = {"baselines": baselines, "tables": [dataclasses.asdict(table) for table in tables], **details}
-    folder.mkdir(parents=True, exist_ok=True)
     for split, contenders in scores.items():
-        _write_records(folder / "records", split, contenders[MODEL].records)
-    rundir.write_json(folder / "results.json", results)
-    rundir.write_json(folder / "report.json", rundir.finite_json(report))
+        _write_records(run.records, split, contenders[MODEL].records)
+    json_files.write_json(run.results, results)
+    json_files.write_json(run.report, json_files.finite_json(report))
     return results
 
 
 def _write_records(folder: Path, split: str, records: Sequence[Mapping[str, Any]]) -> None:
     if not records:
         return
-    folder.mkdir(exist_ok=True)
     name = re.sub(r"[^\w.-]+", "_", split)
-    with (folder / f"{name}.jsonl").open("w", encoding="utf-8") as file:
+    with atomic.replacing(folder / f"{name}.jsonl") as partial, partial.open("w", encoding="utf-8") as file:
         file.writelines(
-            json.dumps(rundir.finite_json(record), ensure_ascii=False) + "\n" for record in records
+            json.dumps(json_files.finite_json(record), ensure_ascii=False) + "\n" for record in records
         )
 
 
-def show_results(folder: Path) -> None:
-    results, report = (rundir.read_json(folder / name) for name in ("results.json", "report.json"))
+def trained_steps(run: RunDir) -> int | None:
+    """The step at which the run's results were written, or None if it has none that can be shown."""
+    results, report = (json_files.read_if_whole(path) or {} for path in (run.results, run.report))
+    return (
+        report.get("trained_steps")
+        if "step" in results and {"tables", "baselines"} <= report.keys()
+        else None
+    )
+
+
+def show_results(run: RunDir) -> None:
+    results, report = map(json_files.read_json, (run.results, run.report))
     for table in report["tables"]:
         console.show_table(Table(**table))
     step, columns = results.pop("step"), {}
@@ -75,3 +85,5 @@ def show_results(folder: Path) -> None:
     rows = [[name, *(metrics.get(name) for metrics in columns.values())] for name in names]
     if rows:
         console.show_table(Table(f"Results at step {step}", ["metric", *columns], rows))
+        if report.get("units"):
+            console.log.info("%s", report["units"])

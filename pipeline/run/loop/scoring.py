@@ -2,8 +2,8 @@
 
 import contextlib
 import dataclasses
-import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,14 +12,17 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from pipeline.core import losses
-from pipeline.core.batches import to_device
+from pipeline.core.batches import map_tensors, to_device
 from pipeline.core.errors import InputError
 from pipeline.core.state import TrainState
 from pipeline.core.steps import eval_step, evaluate_loss
 from pipeline.core.task import Batch, Scores, Task
+from pipeline.data import order
 from pipeline.run.feed import loading
-from pipeline.run.processes import signals
-from pipeline.run.processes.team import Team
+from pipeline.run.feed.evaluation import EvalBatch, evaluation_batches
+from pipeline.run.feed.loading import Feed
+from pipeline.run.loop.metric_objects import MetricObjects
+from pipeline.run.processes import exchange, signals
 
 MODEL = "model"
 Totals = dict[str, Any]
@@ -29,84 +32,105 @@ class ScoringStopped(Exception):
     """A signal arrived before the split was finished."""
 
 
-def uses_ema(config: ConfigDict) -> bool:
-    return bool(config.optim.ema_decay) and config.monitor.weights != "raw"
+@dataclass(frozen=True)
+class Scorer:
+    feed: Feed
+    ema: bool = False
+    """Whether the model is scored with its averaged weights."""
+    both_weights: bool = False
+    needs_loss: bool = False
 
+    @classmethod
+    def of(cls, config: ConfigDict, feed: Feed) -> "Scorer":
+        ema = bool(config.optim.ema_decay) and config.monitor.weights != "raw"
+        return cls(feed, ema, config.monitor.both_weights, config.monitor.metric == "loss")
 
-def score_split(
-    state: TrainState,
-    name: str,
-    config: ConfigDict,
-    *,
-    with_baselines: bool = False,
-    quick: bool = False,
-    first_batch_only: bool = False,
-) -> dict[str, Scores]:
-    """Scores by contender: `MODEL`, "raw" or "ema" if the config asks for both, and the baselines.
+    def score(
+        self,
+        state: TrainState,
+        name: str,
+        *,
+        with_baselines: bool = False,
+        quick: bool = False,
+        first_batch_only: bool = False,
+    ) -> dict[str, Scores]:
+        """A split's scores by contender: `MODEL`, "raw" or "ema" with `both_weights`, and the baselines.
 
-    The state must not be sharded. All processes call it, and all get the same result.
-    """
-    if quick and state.task.quick_eval_fn:
-        state = _with_eval_fn(state, state.task.quick_eval_fn)
-    team, task = Team.of(state.settings.parallel), state.task
-    # A task that brings all of its own scoring pays for a second pass, for the loss, only on request.
-    scores_itself = task.eval_fn and task.score_fn and task.summarize_fn
-    ema, with_loss = uses_ema(config), not scores_itself or config.monitor.metric == "loss"
-    contenders = {MODEL: _scorer(state, ema, with_loss)}
-    if config.monitor.both_weights:
-        contenders["raw" if ema else "ema"] = _scorer(state, not ema, with_loss)
-    for baseline, eval_fn in task.baselines.items() if with_baselines else ():
-        contenders[baseline] = _scorer(_with_eval_fn(state, eval_fn), ema, False)
+        The state must not be sharded. All processes call it, and all get the same result.
+        """
+        task, contenders = state.task, self._contenders(state, with_baselines, quick)
+        objects = {who: MetricObjects(task.metrics, state.device) for who in contenders}
+        totals: Totals = {}
+        with_examples = loading.asks_for(task.score_fn, "examples")
+        batches = evaluation_batches(state, task.splits[name], self.feed, with_examples)
+        with contextlib.closing(batches), order.generators_kept():
+            for item in batches:
+                own = {who: _score_batch(item, *how) for who, how in contenders.items()} if item else {}
+                # Adding in batch order makes the sums the same, to the bit, on any number of processes.
+                outcomes = exchange.gather(self.feed.plan.group, (own, signals.stop_requested()))
+                if any(stop for _, stop in outcomes):
+                    raise ScoringStopped
+                for scored, _ in outcomes:
+                    for who, (more, metric_inputs) in scored.items():
+                        _add(totals, {who: more})
+                        objects[who].update(metric_inputs)
+                if first_batch_only:
+                    break
+        if not totals:
+            raise InputError(f"The split {name!r} has no examples.")
+        return {who: _summarize(task, totals[who], objects[who].compute()) for who in contenders}
 
-    totals: Totals = {}
-    with contextlib.closing(
-        loading.evaluation_batches(state, task.splits[name], config, team, _takes_examples(task))
-    ) as batches:
-        for item in batches:
-            own = {who: score(*item) for who, score in contenders.items()} if item else {}
-            # Adding in batch order makes the sums the same, to the bit, on any number of processes.
-            outcomes = team.gather((own, signals.stop_requested()))
-            if any(stop for _, stop in outcomes):
-                raise ScoringStopped
-            for more, _ in outcomes:
-                _add(totals, more)
-            if first_batch_only:
-                break
-    if not totals:
-        raise InputError(f"The split {name!r} has no examples.")
-    return {who: _summarize(task, totals[who]) for who in contenders}
+    def _contenders(
+        self, state: TrainState, with_baselines: bool, quick: bool
+    ) -> dict[str, tuple[TrainState, bool, bool]]:
+        """For each, its state, whether it uses the averages, and whether its loss is computed."""
+        if quick and state.task.quick_eval_fn:
+            state = _with_eval_fn(state, state.task.quick_eval_fn)
+        task = state.task
+        # A task that brings all of its own scoring pays for a second pass, for the loss, only on request.
+        with_loss = self.needs_loss or not (task.eval_fn and task.score_fn and task.summarize_fn)
+        contenders = {MODEL: (state, self.ema, with_loss)}
+        if self.both_weights:
+            contenders["raw" if self.ema else "ema"] = state, not self.ema, with_loss
+        for baseline, eval_fn in task.baselines.items() if with_baselines else ():
+            contenders[baseline] = _with_eval_fn(state, eval_fn), self.ema, False
+        return contenders
 
 
 def _with_eval_fn(state: TrainState, eval_fn: Callable[[Any, Batch], Any]) -> TrainState:
     return state.replace(task=dataclasses.replace(state.task, eval_fn=eval_fn))
 
 
-def _scorer(state: TrainState, ema: bool, with_loss: bool) -> Callable[[list[Any], Batch], Totals]:
-    task = state.task
+def _score_batch(item: EvalBatch, state: TrainState, ema: bool, with_loss: bool) -> tuple[Totals, Any]:
+    """The batch's totals, and its inputs for the task's metric objects."""
+    task, batch = state.task, item.batch
+    order.seed_generators("scoring", item.number)
+    totals: Totals = {"examples": float(losses.count(task, batch)[losses.EXAMPLES])}
+    outputs = metric_inputs = None
+    if with_loss:
+        totals["losses"], outputs = _loss_totals(state, batch, item.number, ema)
+    if task.eval_fn and (task.score_fn or task.metrics):
+        outputs = eval_step(state, batch, ema=ema, index=item.number)
+    if task.score_fn:
+        scored = task.score_fn(batch, outputs, **({"examples": item.examples} if item.examples else {}))
+        totals["task"] = _on_host(scored, reduce=task.summarize_fn is None)
+    if task.metrics:
+        metric_inputs = task.metric_inputs_fn(batch, outputs) if task.metric_inputs_fn else outputs
+        if state.settings.parallel.size > 1:
+            metric_inputs = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), metric_inputs)
+    return totals, metric_inputs
 
-    def score(examples: list[Any], batch: Batch) -> Totals:
-        totals: Totals = {"examples": float(losses.count(task, batch)[losses.EXAMPLES])}
-        outputs = None
-        if with_loss:
-            totals["losses"], outputs = _loss_totals(state, batch, ema)
-        if task.score_fn:
-            outputs = eval_step(state, batch, ema=ema) if task.eval_fn else outputs
-            totals["task"] = _on_host(
-                task.score_fn(batch, outputs, **({"examples": examples} if _takes_examples(task) else {})),
-                reduce=task.summarize_fn is None,
-            )
-        return totals
 
-    return score
-
-
-def _loss_totals(state: TrainState, batch: Batch, ema: bool) -> tuple[Totals, dict[str, Tensor]]:
+def _loss_totals(state: TrainState, batch: Batch, number: int, ema: bool) -> tuple[Totals, dict[str, Tensor]]:
     """Each value's (sum, count), over all the windows of a recurrent task, and the last window's means."""
     recurrence, carry = state.task.recurrence, None
     totals: Totals = {}
-    for index in range(recurrence.windows if recurrence else 1):
+    windows = recurrence.windows if recurrence else 1
+    for index in range(windows):
         window = recurrence.window_fn(batch, index) if recurrence and recurrence.window_fn else batch
-        values, counts = evaluate_loss(state, to_device(window, state.device), ema=ema, carry=carry)
+        values, counts = evaluate_loss(
+            state, to_device(window, state.device), ema=ema, carry=carry, index=number * windows + index
+        )
         carry, means = values.carry, losses.shares(values, counts, counts)
         for kind, names in (("terms", values.terms), ("others", values.metrics)):
             for name in names:
@@ -137,7 +161,7 @@ def _add(totals: Totals, more: Mapping[str, Any]) -> None:
             totals[key] = totals[key] + value if key in totals else value
 
 
-def _summarize(task: Task, totals: Totals) -> Scores:
+def _summarize(task: Task, totals: Totals, computed: Mapping[str, float]) -> Scores:
     metrics: dict[str, float] = {}
     if "losses" in totals:
         terms, others = (
@@ -151,10 +175,5 @@ def _summarize(task: Task, totals: Totals) -> Scores:
     elif "task" in totals:
         summary = {name: total / totals["examples"] for name, total in totals["task"].items()}
     scores = summary if isinstance(summary, Scores) else Scores(summary)
-    numbers = {name: float(value) for name, value in {**metrics, **scores.metrics}.items()}
+    numbers = {name: float(value) for name, value in {**metrics, **computed, **scores.metrics}.items()}
     return dataclasses.replace(scores, metrics=numbers)
-
-
-def _takes_examples(task: Task) -> bool:
-    wanted = inspect.signature(task.score_fn).parameters.get("examples") if task.score_fn else None
-    return wanted is not None and wanted.kind is wanted.KEYWORD_ONLY and wanted.default is wanted.empty

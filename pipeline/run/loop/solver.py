@@ -7,13 +7,30 @@ from ml_collections import ConfigDict
 from torch import Tensor
 
 from pipeline.core import optim, patterns, schedules
-from pipeline.core.batches import even_bounds
+from pipeline.core.batch_plan import BatchPlan
 from pipeline.core.errors import InputError
 from pipeline.core.guards import Guards
 from pipeline.core.parallel import DataParallel
 from pipeline.core.state import TrainState, init_state
 from pipeline.core.task import Task
+from pipeline.data.padding import batch_plan
+from pipeline.run.config import unused_keys
 from pipeline.run.loop.durations import Calendar
+
+ENDING = ("cosine", "milestones")
+"""The schedules that depend on the horizon."""
+_RULE_KEYS = """name lr lr_batch_size momentum betas eps weight_decay no_decay decay_vectors groups clip_norm
+    warmup_steps warmup_start step_epochs milestones decay_drop"""
+
+
+def optimizer_for(task: Task, config: ConfigDict, horizon: int, calendar: Calendar) -> optim.Optimizer:
+    """The task's own optimizer, or else the one that `config.optim` describes."""
+    if task.optimizer_fn is None:
+        return build_optimizer(config, horizon, calendar)
+    # A plateau scales the rates of any optimizer, through the state.
+    replaced = [*_RULE_KEYS.split(), *([] if config.optim.schedule == "plateau" else ["schedule"])]
+    unused_keys.warn_if_replaced(config, [f"optim.{key}" for key in replaced], by="an optimizer_fn")
+    return task.optimizer_fn(horizon)
 
 
 def build_optimizer(config: ConfigDict, horizon: int, calendar: Calendar) -> optim.Optimizer:
@@ -58,7 +75,7 @@ def first_state(
         ema_decay=config.optim.ema_decay,
         freeze=config.optim.freeze,
         guards=Guards(guard.nonfinite, guard.max_loss, guard.max_loss_after, guard.max_empty_share),
-        batch_size=sum(stop - start for start, stop in own_ranges(config, group)),
+        batch_size=batch_plan(config, group).own_size,
         parallel=DataParallel(
             group.rank, group.size, config.parallel.sync_batchnorm, config.parallel.shard_optimizer
         ),
@@ -84,18 +101,9 @@ def weights_only_state(
     )
 
 
-def own_ranges(config: ConfigDict, group: DataParallel) -> list[tuple[int, int]]:
-    """For each micro-batch, the positions in the whole batch that this process takes."""
-    ranges = []
-    for start, stop in even_bounds(config.data.batch_size, config.train.accum_steps):
-        first, last = even_bounds(stop - start, group.size)[group.rank]
-        ranges.append((start + first, start + last))
-    return ranges
-
-
-def check_batch_size(config: ConfigDict, task: Task, group: DataParallel) -> None:
-    batch_size, parts = config.data.batch_size, config.train.accum_steps * group.size
-    sharing = f"{group.size} process(es) x train.accum_steps={config.train.accum_steps}"
+def check_batch_size(plan: BatchPlan, task: Task) -> None:
+    batch_size, parts = plan.batch_size, plan.accum_steps * plan.group.size
+    sharing = f"{plan.group.size} process(es) x train.accum_steps={plan.accum_steps}"
     if batch_size < parts:
         raise InputError(
             f"config.data.batch_size={batch_size} cannot be shared by {sharing}. Use at least {parts}."

@@ -1,6 +1,7 @@
 """What every mode sets up first: the other processes, the device and the console."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,34 +11,45 @@ import torch
 from ml_collections import ConfigDict
 
 from pipeline.core.parallel import DataParallel
+from pipeline.core.task import Request, Task
 from pipeline.run.config import building
+from pipeline.run.feed.loading import Feed
 from pipeline.run.logs import console
+from pipeline.run.loop.scoring import Scorer
 from pipeline.run.processes import launch
-from pipeline.run.processes.team import Team
 
 
 @dataclass(frozen=True)
 class Context:
     config: ConfigDict
-    group: DataParallel
     device: torch.device
-    log_to: Callable[[Path], None]
+    feed: Feed
+    log_to: Callable[[Path], None] = lambda path: None
 
     @property
-    def team(self) -> Team:
-        return Team.of(self.group)
+    def group(self) -> DataParallel:
+        return self.feed.plan.group
+
+    @property
+    def scorer(self) -> Scorer:
+        return Scorer.of(self.config, self.feed)
+
+    def build_task(self, request: Request) -> Task:
+        request = dataclasses.replace(request, plan=self.feed.plan, device=self.device)
+        return building.build_task(self.config, request)
 
 
 @contextlib.contextmanager
-def entered(config: ConfigDict) -> Iterator[Context]:
+def run_context(config: ConfigDict) -> Iterator[Context]:
     config = building.resolve(config)
     group, device = launch.init_distributed(config.device, config.parallel.timeout_seconds)
     with (
-        console.speaking(config.log.verbosity, leads=group.rank == 0) as log_to,
+        console.console_logging(config.log.verbosity, is_main=group.is_main) as log_to,
         launch.explaining_lost_peers(group),
         _deterministic() if config.deterministic else contextlib.nullcontext(),
+        _tf32(config.tf32 == "on") if config.tf32 != "auto" else contextlib.nullcontext(),
     ):
-        yield Context(config, group, device, log_to)
+        yield Context(config, device, Feed.of(config, group), log_to)
 
 
 @contextlib.contextmanager
@@ -49,3 +61,14 @@ def _deterministic() -> Iterator[None]:
         yield
     finally:
         torch.use_deterministic_algorithms(previous)
+
+
+@contextlib.contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    products, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    previous = products.allow_tf32, cudnn.allow_tf32
+    products.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        products.allow_tf32, cudnn.allow_tf32 = previous

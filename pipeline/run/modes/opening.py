@@ -4,26 +4,58 @@ import dataclasses
 import logging
 from pathlib import Path
 
+from ml_collections import ConfigDict
+
 from pipeline.core import state_tree
-from pipeline.core.errors import InputError
+from pipeline.core.errors import InputError, listed
 from pipeline.core.state import TrainState
 from pipeline.core.task import Request
-from pipeline.run.config import building, identity
+from pipeline.run.config import identity
+from pipeline.run.config.paths import PathLike, local_path
 from pipeline.run.loop import solver
 from pipeline.run.modes.context import Context
-from pipeline.run.store import resuming, rundir, storage, warm_start
+from pipeline.run.store import checkpoints, records, storage, warm_start
+from pipeline.run.store.rundir import RunDir
 
 log = logging.getLogger(__name__)
 
 
-def open_state(context: Context, workdir: Path, which: str, request: Request) -> TrainState:
+def choose_source(config: ConfigDict | None, workdir: PathLike | None) -> tuple[ConfigDict, RunDir | None]:
+    """The config to use, by default the run's own, and the run."""
+    run = RunDir(local_path(workdir, "--workdir")) if workdir else None
+    if config is None and run:
+        return records.stored_config(run.path), run
+    if config is None or not (run or config.get("init_from")):
+        raise InputError("Name the weights to use: a run in --workdir, or any in --config.init_from.")
+    return config, run
+
+
+def output_path(output: PathLike, *suffixes: str) -> Path:
+    path = local_path(output, "--output")
+    if path.suffix.lower() not in suffixes or path.is_dir():
+        raise InputError(f"--output={path} must name a file that ends in {' or '.join(suffixes)}.")
+    return path
+
+
+def say_if_replacing(*paths: Path) -> None:
+    if taken := [path for path in paths if path.is_file() or (path.is_dir() and any(path.iterdir()))]:
+        log.warning("Replacing what is in %s.", listed(taken))
+
+
+def open_weights(context: Context, run: RunDir | None, which: str, request: Request) -> TrainState:
+    return open_state(context, run, which, request) if run else open_initial_state(context, request)
+
+
+def open_state(context: Context, run: RunDir, which: str, request: Request) -> TrainState:
     """The weights and averages of a run's "best", "last" or numbered checkpoint, without moments."""
     config = context.config
-    assets = rundir.read_assets(workdir)
-    checkpoint = resuming.find_together(workdir, which, context.team, set_aside=False)
+    if changes := identity.differences(records.read_record(run)["config"], config):
+        log.info("These settings are not those of the run's training: %s.", listed(changes))
+    assets = records.read_assets(run)
+    checkpoint = checkpoints.find_together(run, which, context.group, set_aside=False)
     if checkpoint is None:
-        raise InputError(f"{workdir} has no good checkpoint yet.")
-    task = building.build_task(config, dataclasses.replace(request, assets=assets))
+        raise InputError(f"{run} has no good checkpoint yet.")
+    task = context.build_task(dataclasses.replace(request, assets=assets))
     for note in task.notes:
         log.info("%s", note)
     like = solver.weights_only_state(config, task, context.device, context.group)
@@ -43,7 +75,7 @@ def open_initial_state(context: Context, request: Request) -> TrainState:
     # A whole model of this task brings its labels, so the training data is not needed.
     if source.task == identity.to_json(config.task) and not config.init_exclude:
         request = dataclasses.replace(request, assets=source.assets)
-    task = building.build_task(config, request)
+    task = context.build_task(request)
     for note in task.notes:
         log.info("%s", note)
     warm_start.warm_start(config, task, source)

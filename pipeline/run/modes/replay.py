@@ -5,6 +5,7 @@ import dataclasses
 import logging
 import traceback
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +16,22 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipeline.core.batch_plan import BatchPlan
 from pipeline.core.batches import map_tensors
 from pipeline.core.errors import InputError, listed
 from pipeline.core.gradients import compute_grads
 from pipeline.core.parallel import DataParallel
 from pipeline.core.state import TrainState
 from pipeline.core.task import Batch, Request
-from pipeline.run.config import building
+from pipeline.data import order
 from pipeline.run.feed import loading
+from pipeline.run.feed.loading import Feed
+from pipeline.run.feed.training import training_batches
 from pipeline.run.loop import divergence, solver
 from pipeline.run.loop.durations import Calendar
-from pipeline.run.modes.context import entered
-from pipeline.run.store import rundir, storage
+from pipeline.run.modes.context import run_context
+from pipeline.run.store import records, storage
+from pipeline.run.store.rundir import RunDir
 
 log = logging.getLogger(__name__)
 
@@ -64,15 +69,16 @@ def _kinds(tree: Any) -> set[str]:
 
 def replay(config: ConfigDict, workdir: Path) -> list[str]:
     """Returns the findings, which it also prints. The batches of all processes are replayed in this one."""
-    folder = workdir / divergence.DUMP_FOLDER
+    run = RunDir(workdir)
+    folder = run.dump
     files = sorted(folder.glob("batch_*.safetensors"), key=lambda path: int(path.stem.partition("_")[2]))
     if not files:
         raise InputError(f"{workdir} has no dump: a run leaves one when it stops after guard.max_bad_steps.")
-    with entered(config) as context:
+    with run_context(config) as context:
         config = context.config
-        task = building.build_task(config, Request("train"))
-        optimizer = solver.build_optimizer(
-            config, rundir.read_record(workdir)["horizon"], Calendar.of(config, task)
+        task = context.build_task(Request("train"))
+        optimizer = solver.optimizer_for(
+            task, config, records.read_record(run)["horizon"], Calendar.of(config, task)
         )
         state = storage.restore(
             folder, solver.first_state(config, task, optimizer, context.device, DataParallel())
@@ -80,7 +86,7 @@ def replay(config: ConfigDict, workdir: Path) -> list[str]:
         loading.prepare(state)
         step, findings = int(state.step), []
         # The dump holds tensors only; the tree around them is that of a freshly loaded batch.
-        with contextlib.closing(loading.training_batches(state, config, range(step, step + 1))) as batches:
+        with contextlib.closing(training_batches(state, Feed.of(config), range(step, step + 1))) as batches:
             template = next(batches)
         for rank, file in enumerate(files):
             lines = _examine(
@@ -99,11 +105,24 @@ def _fill(template: Batch, tensors: dict[str, Tensor]) -> Batch:
 def _as_rank(state: TrainState, rank: int, size: int) -> TrainState:
     """The state with that rank's randomness and rows of the carry, but nobody to talk to."""
     carry = map_tensors(
-        lambda rows: storage.own_rows(rows, state.settings.accum_steps, rank, size), state.carry
+        lambda rows: BatchPlan(len(rows), state.settings.accum_steps, DataParallel(rank, size)).own_rows(
+            rows
+        ),
+        state.carry,
     )
     return state.replace(
         carry=carry, settings=dataclasses.replace(state.settings, parallel=DataParallel(rank, 1))
     )
+
+
+def _repeat(state: TrainState, batch: Batch) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
+    """The step's gradients and metrics. A task's own step keeps its gradients to itself."""
+    with order.generators_kept():
+        order.seed_generators("step", int(state.rng), int(state.step), state.settings.parallel.rank)
+        if state.task.step_fn:
+            return {}, state.task.step_fn(state, batch)[1]
+        grads, aux = compute_grads(state, batch)
+    return grads, aux["metrics"]
 
 
 def _examine(state: TrainState, batch: Batch) -> list[str]:
@@ -111,20 +130,21 @@ def _examine(state: TrainState, batch: Batch) -> list[str]:
     faulty = [name for name, tensor in inputs.items() if _kinds(tensor)]
     findings = [f"Not finite before the step: {listed(faulty)}."] if faulty else []
     with _FirstFault() as forward:
-        grads, aux = compute_grads(state, batch)
-    terms = ", ".join(f"{name} {float(value):.4g}" for name, value in aux["metrics"].items())
-    if not _kinds((grads, aux["metrics"])):
+        grads, metrics = _repeat(state, batch)
+    terms = ", ".join(f"{name} {float(value):.4g}" for name, value in metrics.items())
+    if not _kinds((grads, metrics)):
         return [*findings, f"The loss and the gradients are finite: {terms}."]
     findings += [f"Forward: {text}" for text in forward.found.values()]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             with torch.autograd.set_detect_anomaly(True):
-                compute_grads(state, batch)
+                _repeat(state, batch)
         except RuntimeError as error:
             findings.append(f"Backward: {error}{_forward_call(caught)}")
     bad = [name for name, grad in grads.items() if _kinds(grad)]
-    return [*findings, f"Values: {terms}. Gradients that are not finite: {listed(bad) or 'none'}."]
+    gradients = f" Gradients that are not finite: {listed(bad) or 'none'}." if grads else ""
+    return [*findings, f"Values: {terms}.{gradients}"]
 
 
 def _forward_call(caught: list[warnings.WarningMessage]) -> str:

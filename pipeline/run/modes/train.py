@@ -1,38 +1,41 @@
-"""`train`: sets a run up, hands it to the loop, and scores its best checkpoint."""
+"""`train`: claims a run directory, finds where to start, runs the loop, and scores the best checkpoint."""
 
 import contextlib
 import errno
 import logging
-import os
-import shutil
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
-from torch.utils.data import IterableDataset
 
-from pipeline.core import patterns
 from pipeline.core.errors import InputError, RunError
 from pipeline.core.sharding import gather_state
 from pipeline.core.state import TrainState
 from pipeline.core.task import Request, Task
-from pipeline.run.config import building, identity
+from pipeline.run.config import building, command_line, unused_keys
+from pipeline.run.config.data_identity import DataIdentity
+from pipeline.run.config.paths import PathLike, local_path
 from pipeline.run.feed import loading
+from pipeline.run.feed.training import stream_shares
 from pipeline.run.logs import console, writers
+from pipeline.run.logs.logbook import Logbook
 from pipeline.run.loop import allocator, compiling, monitor, report, scoring, solver
 from pipeline.run.loop.durations import Calendar
-from pipeline.run.loop.loop import Loop, OnEvaluation, Plan, Progress
-from pipeline.run.modes.context import Context, entered
-from pipeline.run.processes import signals
-from pipeline.run.store import checkpoints, orbax_io, resuming, rundir, storage, warm_start
+from pipeline.run.loop.loop import Loop, OnEvaluation, Outputs, Plan, Progress
+from pipeline.run.modes import starting
+from pipeline.run.modes.context import Context, run_context
+from pipeline.run.modes.starting import Start
+from pipeline.run.processes import exchange, signals
+from pipeline.run.store import checkpoints, claiming, json_files, records, storage
+from pipeline.run.store.records import Record
+from pipeline.run.store.rundir import RunDir
 
 log = logging.getLogger(__name__)
 
 
 def train(
     config: ConfigDict,
-    workdir: str | os.PathLike[str] | None = None,
+    workdir: PathLike | None = None,
     *,
     name: str | None = None,
     on_evaluation: OnEvaluation | None = None,
@@ -41,6 +44,7 @@ def train(
     """Trains, or resumes, and returns the content of results.json.
 
     Args:
+        config: The task and its settings. `stored_config` gives those of a run.
         workdir: By default, runs/<name>-<hash of the config and the data>.
         name: By default, the task's.
         on_evaluation: Called with the step and the monitored value; returning True ends the run there.
@@ -48,20 +52,49 @@ def train(
 
     Raises:
         InputError: The config, the data or the directory cannot be used.
-        RunError: The run diverged, the disk is full, or another process ended.
-        SystemExit: With status 75, after saving on SIGTERM, SIGINT or SIGUSR1.
+        RunError: The run diverged, a checkpoint cannot be read or written, or another process ended.
+        SystemExit: With status 75, after saving on a signal.
     """
-    with signals.deferred(), entered(config) as context, _explaining_stops(context):
-        config, team = context.config, context.team
-        # Several processes must agree on where they stop, and first do so in the loop.
-        with signals.at_once() if team.size == 1 else contextlib.nullcontext():
-            task = building.build_task(config, Request("train"))
-        _check(context, task)
-        data_id = team.by_leader(lambda: building.data_id(task))
-        name = name or (config.task if isinstance(config.task, str) else "run")
-        folder = Path(workdir or Path("runs") / f"{name}-{identity.run_hash(config, data_id)}").expanduser()
-        with contextlib.ExitStack() as owned:
-            return _train(context, task, data_id, folder, owned, on_evaluation, val_only)
+    named = RunDir(local_path(workdir, "--workdir")) if workdir else None
+    with (
+        signals.deferred(),
+        run_context(config) as context,
+        _explaining_stops(context),
+        contextlib.ExitStack() as owned,
+    ):
+        config, group = context.config, context.group
+        task = _build(context)
+        calendar = Calendar.of(config, task)
+
+        run, data, previous = exchange.on_main(group, lambda: _claim(context, task, named, name, owned))
+        plan = Plan(config, run, calendar, calendar.total_steps(config))
+        if previous and exchange.on_main(group, lambda: _only_results_left(run, config, previous)):
+            return _conclude(context, run)
+
+        horizon = config.optim.horizon or (previous["horizon"] if previous else plan.total_steps)
+        start = starting.find_start(context, task, plan, horizon, resumes=previous is not None)
+        if previous and exchange.on_main(group, lambda: _is_finished(plan, start, previous, data)):
+            return _conclude(context, run)
+        _try_scoring(context, start.state)
+        compiles, auto = compiling.decide(start.state, config, context.feed, plan.total_steps, previous)
+        outputs = None
+        if group.is_main:
+            decisions = {
+                "data_id": data.id,
+                "data_digest": data.digest,
+                "horizon": horizon,
+                "compile_auto": auto,
+            }
+            outputs = _open_outputs(context, plan, start, records.new_record(config, **decisions), owned)
+        _announce(context, start, plan, horizon, compiles)
+
+        step_fn = compiling.donating_step(compiles, task.step_fn, config.cuda_graphs)
+        loop = Loop(plan, context.scorer, start.state, start.progress, outputs, on_evaluation)
+        with allocator.keeping_freed_memory():
+            state = loop.run(step_fn, start.stream_positions)
+
+        _score_best(context, state, run, start.progress, outputs, val_only)
+        return _conclude(context, run)
 
 
 @contextlib.contextmanager
@@ -69,8 +102,8 @@ def _explaining_stops(context: Context) -> Iterator[None]:
     try:
         yield
     except (signals.Interrupted, scoring.ScoringStopped):
-        if context.team.leads:
-            log.error("Stopped by a signal. To resume:\n  %s", rundir.command_line())
+        if context.group.is_main:
+            log.error("Stopped by a signal. To resume:\n  %s", command_line.whole())
         raise signals.Interrupted from None
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -78,189 +111,143 @@ def _explaining_stops(context: Context) -> Iterator[None]:
         raise RunError("The disk is full. The checkpoints are whole: free some space and resume.") from error
 
 
-def _check(context: Context, task: Task) -> None:
-    """Refuses what can be refused before the run has a directory."""
+def _build(context: Context) -> Task:
+    """The task, after the checks that need no directory."""
     config = context.config
-    solver.check_batch_size(config, task, context.group)
+    # Several processes must agree on where they stop, and first do so in the loop.
+    with signals.at_once() if context.group.size == 1 else contextlib.nullcontext():
+        task = context.build_task(Request("train"))
+    solver.check_batch_size(context.feed.plan, task)
     monitor.monitored_split(config, task)
     if config.log.wandb_project:
         writers.require_wandb()
     for note in task.notes:
         log.info("%s", note)
-    if isinstance(task.splits["train"], IterableDataset):
-        log.warning(
-            "The training data is an iterable data set: a resumed run restarts it, so resuming is inexact."
-        )
+    return task
 
 
-def _train(
-    context: Context,
-    task: Task,
-    data_id: str,
-    workdir: Path,
-    owned: contextlib.ExitStack,
-    on_evaluation: OnEvaluation | None,
-    val_only: bool,
-) -> dict[str, Any]:
-    config, team = context.config, context.team
-    calendar = Calendar.of(config, task)
-    plan = Plan(config, workdir, calendar, calendar.total_steps(config))
+def _claim(
+    context: Context, task: Task, run: RunDir | None, name: str | None, owned: contextlib.ExitStack
+) -> tuple[RunDir, DataIdentity, Record | None]:
+    """Locks the directory. Returns it, the data's identity, and the config.json of a run to continue."""
+    config, data = context.config, DataIdentity.of(task)
+    name = name or (config.task if isinstance(config.task, str) else "run")
+    run = run or claiming.default_run_dir(name, config, data)
+    owned.enter_context(run.locked())
+    previous = claiming.take_over(run, config, data)
+    unused_keys.check(config, refuse=previous is None)  # A run that has started must be able to go on.
+    if previous and not data.matches(previous):
+        if json_files.read_if_whole(run.assets) not in (None, json_files.finite_json(task.assets)):
+            raise InputError(
+                f"The changed data has other labels or vocabularies than {run} was trained on. "
+                f"Choose another --workdir, where --config.init_from={run} starts from its weights."
+            )
+        log.warning("The data has changed since %s was started. The run goes on with the new data.", run)
+    return run, data, previous
 
-    def claim() -> dict[str, Any] | None:
-        owned.enter_context(rundir.locked(workdir))
-        resuming.require_ours(workdir)
-        checkpoints.tidy(workdir)
-        previous = resuming.previous_record(workdir, config, data_id)
-        resuming.adopt_source(workdir, config)
-        return previous
 
-    # A new run is refused for what its first batch shows before anything is left on disk.
-    continues = team.by_leader(lambda: workdir.exists() or bool(config.checkpoint.resume_from))
-    previous = team.by_leader(claim) if continues else None
-    horizon = config.optim.horizon or (previous["horizon"] if previous else plan.total_steps)
-    state, progress, by_name = _starting_point(context, task, plan, horizon, resumes=previous is not None)
-    step = int(state.step)
-    ended = step >= plan.total_steps or bool(progress.stop_reason)
-    if ended and team.by_leader(lambda: _has_results(workdir, step)):
-        longer = progress.stop_reason or "a larger train.steps or train.epochs continues it"
-        log.info("The run in %s is already finished, at step %d: %s.", workdir, step, longer)
-        return _conclude(context, workdir)
+def _only_results_left(run: RunDir, config: ConfigDict, previous: Record) -> bool:
+    stored = previous["config"]["train"]
+    return starting.only_results_left(
+        run, (stored["steps"], stored["epochs"]) == (config.train.steps, config.train.epochs)
+    )
 
+
+def _is_finished(plan: Plan, start: Start, previous: Record, data: DataIdentity) -> bool:
+    """Whether nothing is left to train or to score. If so, small files that were lost are written again."""
+    run, reason = plan.run, start.progress.stop_reason
+    ended = start.step >= plan.total_steps or reason
+    if not (ended and report.trained_steps(run) == start.step and data.matches(previous)):
+        return False
+    for path, content in ((run.config, previous), (run.assets, start.state.task.assets)):
+        if json_files.read_if_whole(path) != (content := json_files.finite_json(content)):
+            json_files.write_json(path, content)
+            log.warning("%s was lost or altered, and is written again.", path)
+    longer = reason or "a larger train.steps or train.epochs continues it"
+    log.info("The run in %s is already finished, at step %d: %s.", run, start.step, longer)
+    return True
+
+
+def _try_scoring(context: Context, state: TrainState) -> None:
+    """Refuses an unknown monitored metric before any training, from the first validation batch."""
     loading.prepare(state)
-    if split := monitor.monitored_split(config, task):
-        trial = scoring.score_split(gather_state(state), split, config, quick=True, first_batch_only=True)
-        monitor.require_metric(config.monitor.metric, list(trial[scoring.MODEL].metrics))
-    auto = previous["compile_auto"] if previous else None
-    if auto is None and config.compile == "auto":
-        auto = compiling.worth_compiling(state, config, plan.total_steps)
-    compiles = (
-        auto if config.compile == "auto" else config.compile == "on"
-    ) and not config.guard.detect_anomaly
-    if not continues and team.by_leader(claim):
-        raise InputError(f"Another run has just used {workdir}. Run the command again to resume that one.")
-
-    logbook, writer = None, None
-    if team.leads:
-        context.log_to(workdir / "log.txt")
-        record = rundir.new_record(config, data_id=data_id, horizon=horizon, compile_auto=auto)
-        rundir.write_json(workdir / "config.json", record)
-        rundir.write_json(workdir / "assets.json", rundir.finite_json(task.assets))
-        if not step:
-            shutil.rmtree(
-                workdir / storage.RUN_FROZEN_FOLDER, ignore_errors=True
-            )  # Of a start that never saved.
-        logbook = writers.Logbook(
-            workdir, config, step, progress.log_rows, plan.owes_evaluation(step, progress)
-        )
-        owned.callback(logbook.close)
-        writer = _checkpoint_writer(state, plan, by_name)
-        owned.callback(writer.close)
-    _announce(context, state, plan, horizon, bool(compiles))
-
-    with allocator.keeping_freed_memory():
-        loop = Loop(plan, state, progress, logbook, writer, on_evaluation)
-        state = loop.run(compiling.donating_step(bool(compiles)))
-    ending = f"Stopped early: {progress.stop_reason}." if progress.stop_reason else "Finished."
-    log.info("%s %d steps took %s.", ending, int(state.step), console.duration(progress.seconds))
-    _score_best(context, state, plan, progress, logbook, val_only)
-    return _conclude(context, workdir)
+    if split := monitor.monitored_split(context.config, state.task):
+        trial = context.scorer.score(gather_state(state), split, quick=True, first_batch_only=True)
+        monitor.require_metric(context.config.monitor.metric, list(trial[scoring.MODEL].metrics))
 
 
-def _starting_point(
-    context: Context, task: Task, plan: Plan, horizon: int, resumes: bool
-) -> tuple[TrainState, Progress, dict[str, Any]]:
-    """The state and progress to go on from, and descriptions of the weights that were loaded by name."""
-    config = context.config
-    checkpoint = (
-        resuming.find_together(plan.workdir, "last", context.team, set_aside=True) if resumes else None
+def _open_outputs(
+    context: Context, plan: Plan, start: Start, record: Record, owned: contextlib.ExitStack
+) -> Outputs:
+    """The first writes to the directory."""
+    run, task = plan.run, start.state.task
+    context.log_to(run.log)
+    if not start.step:
+        starting.clear_earlier_start(run, run.has_saved())
+    json_files.write_json(run.config, record)
+    json_files.write_json(run.assets, json_files.finite_json(task.assets))
+    redoes_step = plan.owes_evaluation(start.step, start.progress)
+    logbook = Logbook(
+        run, plan.config, task.writers, step=start.step, rows=start.progress.log_rows, redoes_step=redoes_step
     )
-    if resumes and checkpoint is None:
-        log.warning("%s has no good checkpoint left, so the run starts again from step 0.", plan.workdir)
-    weights = [*task.model.named_parameters(), *task.model.named_buffers()]
-    by_name = {
-        name: orbax_io.describe(weight) for name, weight in weights if patterns.matches(name, task.pretrained)
-    }
-    if checkpoint is None:
-        warm_start.warm_start(config, task)
-    optimizer = solver.build_optimizer(config, horizon, plan.calendar)
-    state = solver.first_state(config, task, optimizer, context.device, context.group)
-    if checkpoint is None:
-        return state, Progress(), by_name
-    state = storage.adopt(checkpoint.path, checkpoint.tensors, checkpoint.meta, like=state)
-    return state, Progress.from_json(checkpoint.meta["progress"]), by_name
+    owned.callback(logbook.close)
+    meta = {"frozen": start.frozen, "run": record}
+    writer = checkpoints.CheckpointWriter(run, plan.config.checkpoint.keep, meta, start.frozen_to_store)
+    owned.callback(writer.close)
+    return Outputs(logbook, writer)
 
 
-def _checkpoint_writer(
-    state: TrainState, plan: Plan, by_name: dict[str, Any]
-) -> checkpoints.CheckpointWriter:
-    frozen = storage.describe_frozen(state)
-    to_store = {name: weight for name, weight in state.frozen.items() if by_name.get(name) != frozen[name]}
-    return checkpoints.CheckpointWriter(plan.workdir, plan.config.checkpoint.keep, frozen, to_store)
-
-
-def _announce(context: Context, state: TrainState, plan: Plan, horizon: int, compiles: bool) -> None:
-    trained, frozen = (
-        sum(weight.numel() for weight in part.values()) for part in (state.params, state.frozen)
-    )
-    processes = f" x {context.group.size} processes" if context.group.size > 1 else ""
+def _announce(context: Context, start: Start, plan: Plan, horizon: int, compiles: bool) -> None:
+    config, state, size = context.config, start.state, context.group.size
+    trained, frozen = (sum(w.numel() for w in part.values()) for part in (state.params, state.frozen))
+    place = f"{context.device} x {size} processes" if size > 1 else context.device
     log.info(
-        "Training %s parameters (%s frozen) for %d steps on %s%s, %s, %s, in %s",
-        *(
-            f"{trained:,}",
-            f"{frozen:,}",
-            plan.total_steps,
-            context.device,
-            processes,
-            context.config.precision,
-        ),
-        *("compiled" if compiles else "uncompiled", plan.workdir),
+        "Training %s parameters (%s frozen) for %d steps on %s, %s, %s, in %s",
+        *(f"{trained:,}", f"{frozen:,}", plan.total_steps, place, config.precision),
+        *("compiled" if compiles else "uncompiled", plan.run),
     )
-    if int(state.step):
-        log.info("Resuming from step %d.", int(state.step))
-    if horizon < plan.total_steps and context.config.optim.schedule in ("cosine", "milestones"):
+    if start.step:
+        log.info("Resuming from step %d.", start.step)
+    shares = len(start.stream_positions) or stream_shares(state.task.splits["train"], size)
+    if shares > 1:
+        log.info("The stream's shards are dealt into %d shares. Each starts again when it runs out.", shares)
+    if horizon < plan.total_steps and (state.task.optimizer_fn or config.optim.schedule in solver.ENDING):
         log.warning("The rate's schedule still ends at step %d. To stretch it, set optim.horizon.", horizon)
 
 
 def _score_best(
     context: Context,
     state: TrainState,
-    plan: Plan,
+    run: RunDir,
     progress: Progress,
-    logbook: writers.Logbook | None,
+    outputs: Outputs | None,
     val_only: bool,
 ) -> None:
     """Scores validation, and for the only time test, with the best checkpoint and the baselines."""
     last_step = int(state.step)
+    ending = f"Stopped early: {progress.stop_reason}." if progress.stop_reason else "Finished."
+    log.info("%s %d steps took %s.", ending, last_step, console.duration(progress.seconds))
     if progress.monitor.best_step not in (None, last_step):
-        best = resuming.find_together(plan.workdir, "best", context.team, set_aside=True)
+        best = checkpoints.find_together(run, "best", context.group, set_aside=True)
         state = storage.adopt(best.path, best.tensors, best.meta, like=state) if best else state
     state = gather_state(state)
     names = building.split_names(state.task, "val")
     names += [] if val_only else building.split_names(state.task, "test")
-    scores = {
-        name: scoring.score_split(state, name, context.config, with_baselines=not val_only) for name in names
-    }
-    if logbook:
+    scores = {name: context.scorer.score(state, name, with_baselines=not val_only) for name in names}
+    if outputs:
         results = report.by_split(scores)
         for split in [split for split in results if split.startswith("test")]:
-            logbook.scalars(last_step, split, {**results[split], "checkpoint": int(state.step)})
-        logbook.summary(
-            last_step, {f"{s}/{name}": value for s, row in results.items() for name, value in row.items()}
-        )
-        report.write_results(
-            plan.workdir, int(state.step), scores, trained_steps=last_step, seconds=progress.seconds
-        )
+            outputs.logbook.scalars(last_step, split, {**results[split], "checkpoint": int(state.step)})
+        summary = {f"{split}/{name}": value for split, row in results.items() for name, value in row.items()}
+        outputs.logbook.summary(last_step, summary)
+        details = {"trained_steps": last_step, "seconds": progress.seconds, "units": state.task.units}
+        report.write_results(run, int(state.step), scores, **details)
 
 
-def _has_results(workdir: Path, step: int) -> bool:
-    written = all((workdir / name).exists() for name in ("results.json", "report.json"))
-    return written and rundir.read_json(workdir / "report.json").get("trained_steps") == step
-
-
-def _conclude(context: Context, workdir: Path) -> dict[str, Any]:
+def _conclude(context: Context, run: RunDir) -> dict[str, Any]:
     def conclude() -> dict[str, Any]:
-        report.show_results(workdir)
-        log.info("\nCheckpoints, logs and results are in %s", workdir)
-        return rundir.read_json(workdir / "results.json")
+        report.show_results(run)
+        log.info("\nCheckpoints, logs and results are in %s", run)
+        return json_files.read_json(run.results)
 
-    return context.team.by_leader(conclude)
+    return exchange.on_main(context.group, conclude)

@@ -4,46 +4,61 @@ import contextlib
 import datetime
 import os
 import re
+import socket
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 import torch.distributed as dist
 
-from pipeline.core.errors import InputError, RunError
+from pipeline.core.errors import InputError, RunError, listed
 from pipeline.core.parallel import DataParallel
-from pipeline.run.processes.team import host_group
+from pipeline.run.processes import exchange
 
-_LOST_PEER = re.compile(r"closed by peer|reset by peer|Broken pipe|Timed out|timed out|Read error|NCCL")
+_LOST_PEER = re.compile(
+    r"closed by peer|reset by peer|Broken pipe|Read error|remote process exited|ncclRemoteError"
+    r"|[Tt]imed out|collective operation timeout"
+)
+_SHELLS = ("bash", "sh", "zsh", "csh", "tcsh", "fish")
 
 
 @dataclass(frozen=True)
-class Placement:
-    rank: int = 0
-    size: int = 1
+class Launch:
+    """What a launcher's variables say about this process."""
+
+    group: DataParallel = field(default_factory=DataParallel)
     local_rank: int = 0
     address: str = ""
     """Where to meet, as `init_process_group` takes it."""
 
 
-def find_placement(environ: Mapping[str, str]) -> Placement:
+def read_launch(environ: Mapping[str, str]) -> Launch:
     if "WORLD_SIZE" in environ and "RANK" in environ:
-        return Placement(
-            int(environ["RANK"]), int(environ["WORLD_SIZE"]), int(environ.get("LOCAL_RANK", 0)), "env://"
-        )
+        group = DataParallel(int(environ["RANK"]), int(environ["WORLD_SIZE"]))
+        return Launch(group, int(environ.get("LOCAL_RANK", 0)), "env://")
     # A batch script has SLURM_NTASKS too, but only srun gives its tasks a step.
     in_step = "SLURM_STEP_ID" in environ or "SLURM_STEP_NODELIST" in environ or "SLURM_JOB_ID" not in environ
     in_batch_script = not in_step and "SLURM_NODEID" in environ and "SLURM_SUBMIT_DIR" in environ
     size = int(environ.get("SLURM_STEP_NUM_TASKS") or environ.get("SLURM_NTASKS") or 1)
-    if size == 1 or "SLURM_PROCID" not in environ or in_batch_script:
-        return Placement()
+    if size == 1 or "SLURM_PROCID" not in environ or in_batch_script or _in_interactive_shell(environ):
+        return Launch()
     lists = [environ.get(key) for key in ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")]
     host = environ.get("MASTER_ADDR") or first_host(next(filter(None, lists), ""))
     job, step = (int(environ.get(key, 0)) for key in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
     port = environ.get("MASTER_PORT") or 20000 + (job * 31 + step) % 12000
-    return Placement(
-        int(environ["SLURM_PROCID"]), size, int(environ.get("SLURM_LOCALID", 0)), f"tcp://{host}:{port}"
-    )
+    group = DataParallel(int(environ["SLURM_PROCID"]), size)
+    return Launch(group, int(environ.get("SLURM_LOCALID", 0)), f"tcp://{host}:{port}")
+
+
+def _in_interactive_shell(environ: Mapping[str, str]) -> bool:
+    """`srun --pty bash` and `salloc` give a shell the variables of rank 0, but nobody will join it.
+
+    An srun that is started in that shell passes SLURM_PTY_PORT on, but its tasks have no terminal.
+    """
+    if "SLURM_PTY_PORT" not in environ or environ["SLURM_PROCID"] != "0":
+        return False
+    first_step = environ.get("SLURM_JOB_NAME") in _SHELLS and environ.get("SLURM_STEP_ID", "0") == "0"
+    return first_step or int(environ.get("SLURM_STEP_ID", 0)) >= 2**32 - 16 or any(map(os.isatty, range(3)))
 
 
 def first_host(nodelist: str) -> str:
@@ -62,7 +77,7 @@ def choose_device(name: str) -> torch.device:
         return torch.device("cpu")
     count = torch.cuda.device_count()
     # SLURM may show each task only its own GPU.
-    own = find_placement(os.environ).local_rank if count > 1 else 0
+    own = read_launch(os.environ).local_rank if count > 1 else 0
     index = int(name.partition(":")[2] or own)
     if index >= count:
         raise InputError(
@@ -78,13 +93,17 @@ def init_distributed(
     """Joins the processes that torchrun or srun started: NCCL on GPUs, Gloo on the CPU.
 
     Returns this process's place and device. Alone, or already joined, it starts nothing.
+
+    Args:
+        device: "auto", "cpu", "cuda" (this process's GPU) or "cuda:N".
+        timeout_seconds: How long a process waits for another.
     """
-    chosen, placement = choose_device(device), find_placement(os.environ)
-    if placement.size > 1 and not dist.is_initialized():
+    chosen, launch = choose_device(device), read_launch(os.environ)
+    if launch.group.size > 1 and not dist.is_initialized():
         timeout = datetime.timedelta(seconds=timeout_seconds)
         try:
             store, rank, size = next(
-                dist.rendezvous(placement.address, placement.rank, placement.size, timeout=timeout)
+                dist.rendezvous(launch.address, launch.group.rank, launch.group.size, timeout=timeout)
             )
             # torchrun's store outlives a restart, and still holds the addresses of the dead processes.
             store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
@@ -92,18 +111,30 @@ def init_distributed(
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         except (dist.DistError, ValueError) as error:
             raise RunError(
-                f"Rank {placement.rank} of {placement.size} could not join at {placement.address}: "
+                f"Rank {launch.group.rank} of {launch.group.size} could not join at {launch.address}: "
                 f"{str(error).splitlines()[0]}"
             ) from error
     group = DataParallel.current()
     if group.size > 1:
-        host_group()
+        exchange.host_group()
+        if dist.get_backend() == "nccl" and chosen.type == "cuda":
+            _require_own_gpus(group, chosen)
     return group, chosen
+
+
+def _require_own_gpus(group: DataParallel, device: torch.device) -> None:
+    gpus = exchange.gather(group, (socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)))
+    if sharing := [rank for rank, gpu in enumerate(gpus) if gpus.count(gpu) > 1]:
+        raise InputError(
+            f"Ranks {listed(sharing)} would share a GPU, which NCCL does not allow. "
+            "Start one process for each GPU, and leave config.device at auto."
+        )
 
 
 def leave() -> None:
     if dist.is_available() and dist.is_initialized():
         dist.destroy_process_group()
+    exchange.forget_groups()
 
 
 @contextlib.contextmanager
@@ -111,10 +142,16 @@ def explaining_lost_peers(group: DataParallel) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if group.size == 1 or isinstance(error, RunError) or not _LOST_PEER.search(str(error)):
+        text = " ".join(str(error).partition("Exception raised from")[0].split())[:600]
+        if group.size == 1 or isinstance(error, RunError):
             raise
-        how = "stopped answering within parallel.timeout_seconds" if "imed out" in str(error) else "ended"
+        if not _LOST_PEER.search(text):
+            if "NCCL" in text:
+                raise RunError(f"NCCL failed: {text}") from error
+            raise
+        late = re.search("imed out|timeout", text)
+        how = "stopped answering within parallel.timeout_seconds" if late else "ended"
         raise RunError(
             f"Rank {group.rank} stops because another process {how}; that one's output has the cause. "
-            "The same command resumes from the last checkpoint."
+            f"The same command resumes from the last checkpoint.\ntorch reported: {text}"
         ) from error

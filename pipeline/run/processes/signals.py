@@ -1,4 +1,4 @@
-"""Turns SIGTERM, SIGINT and SIGUSR1 into a request to stop at the next step."""
+"""Turns SIGTERM, SIGINT, SIGUSR1 and SIGHUP into a request to stop at the next step."""
 
 import contextlib
 import signal
@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 EXIT_TRY_AGAIN = 75  # EX_TEMPFAIL
 _REPEAT_SECONDS = 2.0  # A launcher forwards the Ctrl-C that the terminal has already delivered.
 
@@ -24,6 +24,12 @@ class Interrupted(SystemExit):
 
 def stop_requested() -> bool:
     return bool(_received)
+
+
+def request_stop() -> None:
+    """Acts as a signal does, if signals are being deferred."""
+    if signal.getsignal(signal.SIGTERM) is _handle:
+        _received.append((signal.SIGPIPE, time.monotonic()))
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
@@ -45,7 +51,9 @@ def deferred() -> Iterator[None]:
     ):
         yield
         return
-    previous = {number: signal.signal(number, _handle) for number in STOP_SIGNALS}
+    under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+    numbers = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+    previous = {number: signal.signal(number, _handle) for number in numbers}
     try:
         yield
     finally:

@@ -1,6 +1,6 @@
 """A run's checkpoints/ folder: writing in the background, keeping, and finding a good one."""
 
-import itertools
+import contextlib
 import logging
 import shutil
 from collections.abc import Mapping
@@ -11,9 +11,13 @@ from typing import Any
 
 from torch import Tensor
 
+from pipeline import atomic
 from pipeline.core.errors import InputError, listed
+from pipeline.core.parallel import DataParallel
+from pipeline.run.processes import exchange
 from pipeline.run.store import orbax_io, storage
 from pipeline.run.store.orbax_io import DamagedCheckpointError
+from pipeline.run.store.rundir import RunDir
 
 log = logging.getLogger(__name__)
 
@@ -31,90 +35,94 @@ class Checkpoint:
         return self.meta["step"]
 
 
-def steps_in(workdir: Path) -> list[int]:
-    folder = workdir / "checkpoints"
-    names = [path.name for path in folder.iterdir()] if folder.is_dir() else []
-    return sorted(int(name) for name in names if name.isascii() and name.isdigit())
-
-
-def path_of(workdir: Path, step: int) -> Path:
-    return workdir / "checkpoints" / str(step)
-
-
 def read(path: Path) -> Checkpoint:
     return Checkpoint(path, *orbax_io.read(path))
 
 
-def find(workdir: Path, which: str, *, set_aside: bool = False) -> Checkpoint | None:
+def find(run: RunDir, which: str, *, set_aside: bool = False) -> Checkpoint | None:
     """The "last" or "best" good checkpoint, or the one at a step. None if the run has none.
 
     A damaged one is named and passed over. Only the run's owner may `set_aside` such a one.
     """
     if which not in ("best", "last"):
-        if not which.isdigit() or int(which) not in steps_in(workdir):
-            choices = listed(["best", "last", *steps_in(workdir)], limit=20)
-            raise InputError(f"--checkpoint={which} is not in {workdir}. Choose from {choices}.")
-        return read(path_of(workdir, int(which)))
+        if not which.isdigit() or int(which) not in run.steps():
+            choices = listed(["best", "last", *run.steps()], limit=20)
+            raise InputError(f"--checkpoint={which} is not in {run}. Choose from {choices}.")
+        return read(run.checkpoint(int(which)))
     rejected: set[int] = set()
-    while candidates := [step for step in steps_in(workdir) if step not in rejected]:
-        step = _best_of(workdir, candidates) if which == "best" else candidates[-1]
+    while candidates := [step for step in run.steps() if step not in rejected]:
+        path = run.checkpoint(step := _best_of(run, candidates) if which == "best" else candidates[-1])
         try:
-            return read(path_of(workdir, step))
+            return read(path)
         except DamagedCheckpointError as error:
             rejected.add(step)
-            if not path_of(workdir, step).exists():  # A running job has just retired it.
-                continue
-            moved = f" It is now in {_set_aside(workdir, step)}." if set_aside else ""
-            log.warning("%s%s Trying another.", error, moved)
+            if path.exists():  # Or else a running job has just retired it.
+                moved = f" It is now in {run.set_aside(path)}." if set_aside else ""
+                log.warning("%s%s Trying another.", error, moved)
     return None
 
 
-def _best_of(workdir: Path, steps: list[int]) -> int:
+def find_together(run: RunDir, which: str, group: DataParallel, *, set_aside: bool) -> Checkpoint | None:
+    """Rank 0 finds a good checkpoint, and then all processes read that one."""
+    found: list[Checkpoint | None] = []
+
+    def search() -> Path | None:
+        found.append(find(run, which, set_aside=set_aside))
+        return found[0].path if found[0] else None
+
+    path = exchange.on_main(group, search)
+    return found[0] if found else read(path) if path else None
+
+
+def _best_of(run: RunDir, steps: list[int]) -> int:
     """The step with the highest recorded merit, the earliest among equals; without any, the last."""
-    merits = {}
+    merits, meta = {}, {}
     for step in steps:
         try:
-            merit = orbax_io.read_meta(path_of(workdir, step)).get("merit")
+            meta = orbax_io.read_meta(run.checkpoint(step))
         except DamagedCheckpointError:
             return step  # It may be the best, so the caller must get to name it.
-        if merit is not None:
-            merits[step] = merit
-    return max(merits, key=merits.__getitem__) if merits else steps[-1]
+        if meta.get("merit") is not None:
+            merits[step] = meta["merit"]
+    best = max(merits, key=merits.__getitem__) if merits else steps[-1]
+    recorded = meta.get("progress", {}).get("monitor", {}).get("best_step")
+    if recorded is not None and recorded not in run.steps():
+        log.warning(
+            "The best checkpoint, %s, is gone. The best one left is of step %d.",
+            run.checkpoint(recorded),
+            best,
+        )
+    return best
 
 
-def _set_aside(workdir: Path, step: int) -> Path:
-    folder = workdir / "damaged"
-    folder.mkdir(exist_ok=True)
-    names = itertools.chain([str(step)], (f"{step}-{number}" for number in itertools.count(2)))
-    return path_of(workdir, step).rename(
-        next(folder / name for name in names if not (folder / name).exists())
-    )
+def best_left(run: RunDir) -> tuple[int | None, float | None]:
+    """The step and the merit of the best checkpoint that is still there."""
+    step = _best_of(run, run.steps())
+    with contextlib.suppress(DamagedCheckpointError):
+        if (merit := orbax_io.read_meta(run.checkpoint(step)).get("merit")) is not None:
+            return step, merit
+    return None, None
 
 
-def tidy(workdir: Path) -> None:
-    """Finishes or undoes what a killed writer left. Only the run's owner may call it."""
-    for path in sorted((workdir / "checkpoints").glob("[a-z]*-*")):
-        kind, _, step = path.name.partition("-")
-        if kind == "replaced" and not path.with_name(step).exists():
-            path.rename(path.with_name(step))
-        elif kind in ("partial", "replaced", "retired"):
-            shutil.rmtree(path)
-    for path in workdir.glob(f"partial-{storage.RUN_FROZEN_FOLDER}*"):
-        shutil.rmtree(path)
+def mend_frozen(run: RunDir, weights: Mapping[str, Tensor]) -> None:
+    """Stores the run's frozen weights again if their folder is lost or damaged."""
+    try:
+        orbax_io.read(run.frozen)
+    except DamagedCheckpointError:
+        fate = (
+            f"was damaged, and is now in {run.set_aside(run.frozen)}" if run.frozen.exists() else "was lost"
+        )
+        _store_frozen(run, weights)
+        log.warning("%s %s. The task builds the same weights, so they were stored again.", run.frozen, fate)
 
 
 class CheckpointWriter:
     """Writes one checkpoint at a time on a thread. A step's folder appears only when it is whole."""
 
-    def __init__(
-        self, workdir: Path, keep: int, frozen: Mapping[str, Any], to_store: Mapping[str, Tensor]
-    ) -> None:
-        """`frozen` describes all frozen weights; `to_store` holds those that cannot be loaded by name."""
-        self._workdir, self._keep, self._to_store = workdir, keep, to_store
-        self._shared_meta = {
-            "frozen": frozen,
-            **({"frozen_folder": storage.RUN_FROZEN_FOLDER} if to_store else {}),
-        }
+    def __init__(self, run: RunDir, keep: int, meta: Mapping[str, Any], frozen: Mapping[str, Tensor]) -> None:
+        """`meta` goes into every checkpoint. `frozen` holds the weights that are stored once for all."""
+        self._run, self._keep, self._frozen = run, keep, frozen
+        self._shared_meta = {**meta, **({"frozen_folder": run.frozen.name} if frozen else {})}
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._pending: Future[None] | None = None
 
@@ -145,22 +153,24 @@ class CheckpointWriter:
     def _write(
         self, step: int, tensors: Mapping[str, Tensor], meta: Mapping[str, Any], best: int | None
     ) -> None:
-        frozen_folder = self._workdir / storage.RUN_FROZEN_FOLDER
-        if self._to_store and not frozen_folder.exists():
-            _publish(frozen_folder, {storage.FROZEN + name: w for name, w in self._to_store.items()}, {})
-        _publish(path_of(self._workdir, step), tensors, meta)
-        for old in steps_in(self._workdir)[: -self._keep] if self._keep else []:
+        if self._frozen and not self._run.frozen.exists():
+            _store_frozen(self._run, self._frozen)
+        _publish(self._run.checkpoint(step), tensors, meta)
+        for old in self._run.steps()[: -self._keep] if self._keep else []:
             if old != best:
-                path = path_of(self._workdir, old)
+                path = self._run.checkpoint(old)
                 shutil.rmtree(path.rename(path.with_name(f"retired-{old}")))
 
 
+def _store_frozen(run: RunDir, weights: Mapping[str, Tensor]) -> None:
+    _publish(run.frozen, {storage.FROZEN + name: weight for name, weight in weights.items()}, {})
+
+
 def _publish(path: Path, tensors: Mapping[str, Tensor], meta: Mapping[str, Any]) -> None:
-    path.parent.mkdir(exist_ok=True)
-    partial, replaced = (path.with_name(f"{kind}-{path.name}") for kind in ("partial", "replaced"))
-    orbax_io.write(partial, tensors, meta)
-    if path.exists():  # A step that was saved on a signal, and evaluated after the restart.
-        path.rename(replaced)
-    partial.rename(path)
-    orbax_io.sync(path.parent)
+    replaced = path.with_name(f"replaced-{path.name}")
+    with atomic.replacing(path, durable=False) as partial:  # `write` syncs the files itself.
+        orbax_io.write(partial, tensors, meta)
+        if path.exists():  # A step that was saved on a signal, and evaluated after the restart.
+            path.rename(replaced)
+    atomic.sync(path.parent)
     shutil.rmtree(replaced, ignore_errors=True)

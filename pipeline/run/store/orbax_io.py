@@ -18,9 +18,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline import atomic
 from pipeline.core import state_tree
 from pipeline.core.errors import InputError, RunError, listed
 from pipeline.core.raw import raw_bytes
+from pipeline.run.store import damage
 
 FORMAT_VERSION = 1
 
@@ -56,8 +58,7 @@ def write(directory: Path, tensors: Mapping[str, Tensor], meta: Mapping[str, Any
             ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as saver,
         ):
             saver.save(parent / directory.name, args=items)
-        for path in [*directory.rglob("*"), directory]:
-            sync(path)
+        atomic.sync_tree(directory)
     except (OSError, ValueError) as error:
         for leftover in (directory, directory.with_name(f"{directory.name}.orbax-checkpoint-tmp")):
             shutil.rmtree(leftover, ignore_errors=True)
@@ -74,6 +75,8 @@ def read_meta(directory: Path) -> dict[str, Any]:
         intact = meta.pop("meta_crc32") == _json_crc(meta)
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, AttributeError, TypeError) as error:
         raise DamagedCheckpointError(f"The checkpoint {directory} has no readable meta/metadata.") from error
+    except OSError as error:
+        raise _unreadable(directory, error) from error
     if not intact:
         raise DamagedCheckpointError(f"The checkpoint {directory} is damaged: its meta fails its checksum.")
     if meta["format_version"] > FORMAT_VERSION:
@@ -89,11 +92,16 @@ def read(directory: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     meta = read_meta(directory)
     try:
         arrays = state_tree.unnest(read_tree(directory / "state"))
-    except (MemoryError, ImportError, PermissionError):
+    except (MemoryError, ImportError):
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds.
-        if "PERMISSION_DENIED" in str(error):
-            raise PermissionError(f"No permission to read {directory}.") from error
+        stored = [name for name, entry in meta["checksums"].items() if 0 not in entry["shape"]]
+        try:
+            proven = damage.is_proven(directory / "state", stored)
+        except OSError as cause:
+            raise _unreadable(directory, cause) from error
+        if not proven:
+            raise _unreadable(directory, error) from error
         raise DamagedCheckpointError(
             f"The checkpoint {directory} is damaged: its files are missing, cut short or altered."
         ) from error
@@ -110,6 +118,16 @@ def read(directory: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
             f"The checkpoint {directory} is damaged: wrong checksum of {listed(wrong)}."
         )
     return tensors, meta
+
+
+def _unreadable(directory: Path, error: Exception) -> Exception:
+    if isinstance(error, PermissionError):
+        return PermissionError(f"No permission to read {directory}.")
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+    return RunError(
+        f"Could not read the checkpoint {directory} ({cause}). Nothing shows that it is damaged, so it "
+        "is left as it is. Try again; if it never reads, move it away to go on from an earlier one."
+    )
 
 
 def read_tree(directory: Path) -> Any:
@@ -163,14 +181,6 @@ def plain_path(directory: Path) -> Iterator[Path]:
         link = Path(scratch) / "link"
         link.symlink_to(directory, target_is_directory=True)
         yield link
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 _SAME_BITS: Sequence[tuple[str, torch.dtype]] = (

@@ -11,16 +11,19 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from pipeline import atomic
 from pipeline.core import patterns, state_tree
+from pipeline.core.batch_plan import BatchPlan
 from pipeline.core.batches import even_bounds, leading_size, map_tensors, take_rows
 from pipeline.core.errors import InputError, listed
 from pipeline.core.sharding import gather_state, shard_state
 from pipeline.core.state import TrainState
-from pipeline.run.processes.team import Team
+from pipeline.run.config.paths import local_path
+from pipeline.run.processes import exchange
 from pipeline.run.store import orbax_io
+from pipeline.run.store.rundir import RunDir
 
 FROZEN = "frozen."
-RUN_FROZEN_FOLDER = "frozen"
 _ITEMS = ("state", "meta", "_CHECKPOINT_METADATA", "commit_success.txt")
 
 
@@ -28,6 +31,10 @@ def save(directory: str | os.PathLike[str], state: TrainState) -> None:
     """Writes the Orbax items `state` and `meta` under `directory`, replacing an earlier checkpoint there.
 
     Frozen weights are included, except those that `task.pretrained` names. All processes must call it.
+
+    Args:
+        directory: Made if it is missing.
+        state: It may be sharded.
     """
     tensors = snapshot(state)
 
@@ -35,30 +42,34 @@ def save(directory: str | os.PathLike[str], state: TrainState) -> None:
         by_name = [name for name in state.frozen if patterns.matches(name, state.task.pretrained)]
         frozen = {FROZEN + name: weight for name, weight in state.frozen.items() if name not in by_name}
         meta = {"step": int(state.step), "frozen": describe_frozen(state)}
-        _write_into(Path(directory).expanduser(), {**tensors, **frozen}, meta)
+        _write_into(local_path(directory, "directory"), {**tensors, **frozen}, meta)
 
-    Team.of(state.settings.parallel).by_leader(write)
+    exchange.on_main(state.settings.parallel, write)
 
 
 def restore(directory: str | os.PathLike[str], like: TrainState) -> TrainState:
     """The state saved in `directory`, with the task, optimizer and devices of `like`.
 
     Names, shapes, dtypes and checksums must all agree. All processes must call it.
+
+    Args:
+        directory: What `save` wrote, or a run's checkpoints/STEP.
+        like: A state of the same model and optimizer, such as a fresh one from `init_state`.
     """
-    path = Path(directory).expanduser()
+    path = local_path(directory, "directory")
     if not (path / "meta").exists() and not (path / "state").exists():
-        hint = " Name one of the steps under its checkpoints/." if (path / "checkpoints").is_dir() else ""
+        hint = " Name one of the steps under its checkpoints/." if RunDir(path).steps() else ""
         raise InputError(f"{path} is not a checkpoint: it has no state/ and no meta/.{hint}")
     return adopt(path, *orbax_io.read(path), like=like)
 
 
 def snapshot(state: TrainState) -> dict[str, Tensor]:
     """Rank 0 gets a CPU copy of what training changes, gathered from all processes; the others get {}."""
-    team = Team.of(state.settings.parallel)
+    group = state.settings.parallel
     whole = gather_state(state)
-    if team.size > 1 and state.task.recurrence:
-        whole = whole.replace(carry=_gather_carry(state, team))
-    if not team.leads:
+    if group.size > 1 and state.task.recurrence:
+        whole = whole.replace(carry=_gather_carry(state))
+    if not group.is_main:
         return {}
     return {
         name: tensor.detach().to("cpu", copy=True) for name, tensor in state_tree.named_tensors(whole).items()
@@ -73,7 +84,9 @@ def adopt(
     group = like.settings.parallel
     if group.size > 1:
         for name in [name for name in changing if name.startswith("carry.")]:
-            changing[name] = own_rows(changing[name], like.settings.accum_steps, group.rank, group.size)
+            changing[name] = BatchPlan(len(changing[name]), like.settings.accum_steps, group).own_rows(
+                changing[name]
+            )
     state = state_tree.with_tensors(gather_state(like), changing, f"The checkpoint {directory}")
     state = state.replace(frozen=frozen_weights(directory, tensors, meta, like.frozen))
     return shard_state(state) if group.sharded else state
@@ -88,7 +101,7 @@ def stored_frozen(
 ) -> dict[str, Tensor]:
     """The frozen weights kept in a checkpoint, or once for the run that it belongs to."""
     if "frozen_folder" in meta:
-        folder = directory.resolve().parents[1] / RUN_FROZEN_FOLDER
+        folder = RunDir.holding(directory).frozen
         if not folder.exists():
             raise InputError(f"The frozen weights of {directory} belong in {folder}, which is missing.")
         try:
@@ -98,16 +111,12 @@ def stored_frozen(
     return {name.removeprefix(FROZEN): tensor for name, tensor in tensors.items() if name.startswith(FROZEN)}
 
 
-def own_rows(rows: Tensor, accum_steps: int, rank: int, size: int) -> Tensor:
-    """A process's rows of a whole batch: its share of each micro-batch."""
-    micro_batches = [rows[start:stop] for start, stop in even_bounds(len(rows), accum_steps)]
-    return torch.cat([part[slice(*even_bounds(len(part), size)[rank])] for part in micro_batches])
-
-
-def _gather_carry(state: TrainState, team: Team) -> Any:
+def _gather_carry(state: TrainState) -> Any:
     bounds = even_bounds(leading_size(state.carry), state.settings.accum_steps)
     carry = map_tensors(torch.Tensor.cpu, state.carry)
-    by_rank = team.gather([take_rows(carry, start, stop) for start, stop in bounds])
+    by_rank = exchange.gather(
+        state.settings.parallel, [take_rows(carry, start, stop) for start, stop in bounds]
+    )
     in_batch_order = [parts[index] for index in range(len(bounds)) for parts in by_rank]
     return pytree.tree_map(lambda *leaves: torch.cat(leaves), *in_batch_order)
 
@@ -150,6 +159,6 @@ def _write_into(directory: Path, tensors: Mapping[str, Tensor], meta: Mapping[st
         path.rename(previous / path.name)
     for path in fresh.iterdir():
         path.rename(directory / path.name)
-    orbax_io.sync(directory)
+    atomic.sync(directory)
     for leftover in (fresh, previous):
         shutil.rmtree(leftover)

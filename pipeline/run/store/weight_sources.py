@@ -7,8 +7,9 @@ from typing import Any
 from pipeline.core.errors import InputError, listed
 from pipeline.interop import weight_files
 from pipeline.interop.weight_files import Weights
-from pipeline.run.store import checkpoints, orbax_io, rundir, storage
+from pipeline.run.store import checkpoints, json_files, orbax_io, records, storage
 from pipeline.run.store.checkpoints import Checkpoint
+from pipeline.run.store.rundir import RunDir
 
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".msgpack")
 
@@ -22,23 +23,32 @@ def read_weights(path: Path, part: str) -> Weights:
         path = path.parent
     if not _is_ours(path):
         return _from_orbax(path, part)
-    checkpoint = checkpoints.find(path, "best") if _is_run(path) else checkpoints.read(path)
+    checkpoint = checkpoints.find(RunDir(path), "best") if _is_run(path) else checkpoints.read(path)
     if checkpoint is None:
         raise InputError(f"{path} has no good checkpoint yet.")
     return _from_checkpoint(checkpoint, part)
 
 
 def _is_run(path: Path) -> bool:
-    return (path / "config.json").is_file() and any(
-        (path / n).exists() for n in ("checkpoints", "assets.json")
-    )
+    run = RunDir(path)
+    if run.config.is_file():
+        return run.checkpoints.exists() or run.assets.exists()
+    return any(_has_checksums(run.checkpoint(step)) for step in run.steps())
+
+
+def _has_checksums(path: Path) -> bool:
+    meta = path / "meta" / "metadata"
+    return meta.is_file() and b'"checksums"' in meta.read_bytes()
+
+
+def _run_around(checkpoint: Path) -> RunDir | None:
+    run = RunDir.holding(checkpoint)
+    return run if checkpoint.resolve().parent == run.checkpoints and _is_run(run.path) else None
 
 
 def _is_ours(path: Path) -> bool:
-    meta = path / "meta" / "metadata"
     # A damaged checkpoint of a run must fail its checksums, not pass as another program's tree.
-    in_run = path.resolve().parent.name == "checkpoints" and _is_run(path.resolve().parents[1])
-    return _is_run(path) or in_run or (meta.is_file() and b'"checksums"' in meta.read_bytes())
+    return _is_run(path) or bool(_run_around(path)) or _has_checksums(path)
 
 
 def _from_checkpoint(checkpoint: Checkpoint, part: str) -> Weights:
@@ -59,11 +69,12 @@ def _from_checkpoint(checkpoint: Checkpoint, part: str) -> Weights:
         if fields["ema"] and not part
         else (),
     )
-    folder = checkpoint.path.resolve().parent
-    if folder.name != "checkpoints" or not _is_run(folder.parent):
+    if (run := _run_around(checkpoint.path)) is None:
         return weights
-    task = rundir.read_record(folder.parent)["config"]["task"]
-    return dataclasses.replace(weights, task=task, assets=rundir.read_assets(folder.parent))
+    record = json_files.read_if_whole(run.config) or checkpoint.meta.get("run", {})
+    return dataclasses.replace(
+        weights, task=record.get("config", {}).get("task", ""), assets=records.read_assets(run)
+    )
 
 
 def _from_orbax(path: Path, part: str) -> Weights:
@@ -98,6 +109,6 @@ def _read_tree(path: Path) -> Any:
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds.
         raise InputError(
-            f"The Orbax checkpoint {path} is damaged: its files are missing or cut short."
+            f"The Orbax checkpoint {path} is damaged, or cannot be read just now: {str(error).strip():.200}"
         ) from error
     return weight_files.as_tensors(tree, path.name)

@@ -10,10 +10,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pipeline.core.errors import InputError
-from pipeline.core.parallel import DataParallel
 from pipeline.core.task import Request, Task
+from pipeline.data.padding import batch_plan
 from pipeline.run.config import building, config_files, identity
-from pipeline.run.loop import monitor, solver
+from pipeline.run.loop import allocator, monitor, solver
 from pipeline.run.processes import launch
 from pipeline.run.tuning import overrides, running, sampling
 from pipeline.run.tuning.space import Dimension, Point, Space
@@ -47,7 +47,7 @@ def check_settings(config: ConfigDict) -> None:
     _check_epoch(config)
     if config.checkpoint.resume_from:
         raise InputError("A search cannot use config.checkpoint.resume_from. Use config.init_from.")
-    if launch.find_placement(os.environ).size > 1:
+    if launch.read_launch(os.environ).group.size > 1:
         raise InputError(
             "A search is started as one process, not under torchrun or srun. "
             "To run trials side by side, use config.tune.engine=ray."
@@ -123,7 +123,7 @@ class _Judge:
         try:
             config = building.resolve(overrides.trial_config(self._config, changes))
             _check_epoch(config)
-            solver.check_batch_size(config, self._task, DataParallel(0, 1))
+            solver.check_batch_size(batch_plan(config), self._task)
         except InputError as error:
             return str(error)
         own = repr(sorted((key, value) for key, value in changes.items() if key not in self._shared))
@@ -137,7 +137,7 @@ def _objection_of_task(config: ConfigDict) -> str:
         building.build_task(config, Request("train"))
     except Exception as error:
         # Memory is the trial's matter: it may run on another machine.
-        return "" if running.is_out_of_memory(error) else running.describe(error)
+        return "" if allocator.is_out_of_memory(error) else running.describe(error)
     return ""
 
 

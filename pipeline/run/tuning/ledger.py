@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from pipeline.core.errors import InputError
 from pipeline.run.config import config_files
-from pipeline.run.store import rundir
+from pipeline.run.store import json_files
 from pipeline.run.tuning import overrides
 from pipeline.run.tuning.space import Point, Space
 
@@ -86,7 +86,7 @@ class Ledger:
         return trial
 
     def save(self, trial: Trial) -> None:
-        rundir.write_json(self.folder(trial) / RECORD, dataclasses.asdict(trial))
+        json_files.write_json(self.folder(trial) / RECORD, dataclasses.asdict(trial))
 
     def evaluated(self, trial: Trial, step: int, value: float, prunes: Pruner) -> bool:
         """Records an evaluation, and says whether the trial stops there."""
@@ -133,7 +133,7 @@ class Ledger:
 
 def _read(path: Path) -> Trial:
     try:
-        trial = Trial(**rundir.read_json(path))
+        trial = Trial(**json_files.read_json(path))
         trial.params = {key: config_files.as_tuples(value) for key, value in trial.params.items()}
         trial.evaluations = [(step, value) for step, value in trial.evaluations]
     except (ValueError, TypeError, AttributeError) as error:

@@ -13,7 +13,8 @@ import torch
 from pipeline import atomic
 from pipeline.core.task import Table
 from pipeline.run.logs import console
-from pipeline.run.store import rundir
+from pipeline.run.store import json_files, records
+from pipeline.run.store.rundir import RunDir
 from pipeline.run.tuning import overrides
 from pipeline.run.tuning.ledger import FAILED, PRUNED, RUNNING, Ledger, Trial
 
@@ -97,15 +98,15 @@ def write_best(ledger: Ledger, command: str) -> dict[str, Any]:
             "train": _with_flags(command, changes),
         },
     }
-    best = rundir.finite_json(best)
-    rundir.write_json(ledger.workdir / "best.json", best)
+    best = json_files.finite_json(best)
+    json_files.write_json(ledger.workdir / "best.json", best)
     return best
 
 
 def _reproducing_command(ledger: Ledger, trial: Trial, command: str) -> str:
     values = overrides.budget(ledger.config)
     if trial.state == PRUNED:  # It stops early, on the schedule and in the mode of a whole trial.
-        record = rundir.read_record(ledger.folder(trial))
+        record = records.read_record(RunDir(ledger.folder(trial)))
         values |= {"train.steps": trial.pruned_at, "optim.horizon": record["horizon"]}
         values |= {"compile": "on"} if record["compile_auto"] else {}
     threads = "" if trial.threads == torch.get_num_threads() else f"env OMP_NUM_THREADS={trial.threads} "

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from ray import cloudpickle, tune
 
 from pipeline.core.errors import InputError, RunError
-from pipeline.run.store import rundir
+from pipeline.run.store.rundir import RunDir
 from pipeline.run.tuning import running
 from pipeline.run.tuning.ledger import RECORD, Outcome
 
@@ -90,7 +90,7 @@ def _wait_until_free(folder: Path) -> None:
     deadline = time.monotonic() + _LOCK_WAIT_SECONDS
     while True:
         try:
-            with rundir.locked(folder):
+            with RunDir(folder).locked():
                 return
         except InputError:
             if time.monotonic() > deadline:

@@ -9,12 +9,12 @@ import torch
 from ml_collections import ConfigDict
 
 from pipeline.core.errors import InputError, RunError
+from pipeline.run.loop.allocator import is_out_of_memory
 from pipeline.run.loop.divergence import DivergedError
 from pipeline.run.loop.loop import OnEvaluation
 from pipeline.run.modes import train
+from pipeline.run.store.rundir import RunDir
 from pipeline.run.tuning.ledger import Outcome
-
-_MEMORY_MARKS = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc", "ALLOC_FAILED")
 
 
 def run_trial(config: ConfigDict, folder: Path, on_evaluation: OnEvaluation, as_given: bool) -> Outcome:
@@ -36,12 +36,6 @@ def run_trial(config: ConfigDict, folder: Path, on_evaluation: OnEvaluation, as_
     return Outcome(_last_logged_step(folder), torch.get_num_threads(), cause)
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and any(mark in str(error) for mark in _MEMORY_MARKS)
-    )
-
-
 def describe(error: Exception) -> str:
     """The cause, in one line."""
     text = str(error).strip().partition("\n")[0]
@@ -53,6 +47,6 @@ def describe(error: Exception) -> str:
 
 
 def _last_logged_step(folder: Path) -> int:
-    path = folder / "metrics.jsonl"
+    path = RunDir(folder).metrics
     rows = path.read_bytes().splitlines() if path.exists() else []
     return json.loads(rows[-1])["step"] if rows else 0

@@ -14,12 +14,17 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from pipeline import keys
 from pipeline.core.errors import InputError, RunError
 from pipeline.core.task import Request
-from pipeline.run.config import building, identity
+from pipeline.run.config import building, command_line, identity, shared_keys, unused_keys
+from pipeline.run.config.data_identity import DataIdentity
+from pipeline.run.config.paths import local_path
 from pipeline.run.logs import console
 from pipeline.run.processes import signals
-from pipeline.run.store import rundir
+from pipeline.run.store import json_files
+from pipeline.run.store.claiming import RUNS
+from pipeline.run.store.rundir import RunDir
 from pipeline.run.tuning import checks, optuna_engine, outputs, overrides, plots, ray_start, sampling
 from pipeline.run.tuning.ledger import Ledger
 from pipeline.run.tuning.space import Space, read_space
@@ -41,6 +46,7 @@ def tune(
     """Searches the space that `config.tune` declares, or resumes, and returns the content of best.json.
 
     Args:
+        config: The task, its settings, and the search in `config.tune`.
         workdir: By default, runs/<name>-tune-<hash of the config, the space and the data>.
         name: By default, the task's.
         flags: The command-line flags that give `config`. The commands in best.json start with them.
@@ -56,18 +62,18 @@ def tune(
     checks.check_keys(config, space)
     if config.tune.engine == "ray":
         ray_start.require_ray()
-    command = f"{rundir.program()} {shlex.join(flags) or rundir.config_flag()}"
-    with signals.deferred(), console.speaking(config.log.verbosity) as log_to, sampling.quiet_optuna():
+    command = f"{command_line.program()} {shlex.join(flags) or command_line.config_flag()}"
+    with signals.deferred(), console.console_logging(config.log.verbosity) as log_to, sampling.quiet_optuna():
         folder, settings = _prepare(config, space, workdir, name)
         is_new = not folder.exists()
-        with rundir.locked(folder):
+        with RunDir(folder).locked():
             ledger = _open(config, space, folder, settings)
             log_to(folder / "log.txt")
             try:
                 _search(ledger)
             except signals.Interrupted:
                 outputs.write_csv(ledger)
-                log.error("The search was stopped by a signal. To resume:\n  %s", rundir.command_line())
+                log.error("The search was stopped by a signal. To resume:\n  %s", command_line.whole())
                 raise
             except InputError:
                 if is_new and not any(trial.evaluations for trial in ledger.trials):
@@ -85,18 +91,21 @@ def _prepare(
     checks.check_task(first, task)
     for note in task.notes:
         log.info("%s", note)
+    data = DataIdentity.of(task)
     settings = {
         **identity.settings(first),
         **{f"tune.{key}": config.tune[key] for key in _FIXED_ON_RESUME},
         "tune.space": identity.to_json([dataclasses.astuple(each) for each in space.dimensions]),
-        "the content of the data": building.data_id(task),
+        "the content of the data": data.id,
     }
     digest = hashlib.sha256(json.dumps([settings, config.tune.engine], sort_keys=True).encode()).hexdigest()
     name = name or (config.task if isinstance(config.task, str) else "run")
-    folder = Path(workdir or Path("runs") / f"{name}-tune-{digest[:8]}").expanduser()
-    if (folder / "config.json").exists():
+    folder = local_path(workdir or RUNS / f"{name}-tune-{digest[:8]}", "--workdir")
+    settings["the data's text and files"] = data.digest  # The first release named folders without it.
+    if RunDir(folder).config.exists():
         raise InputError(f"--workdir={folder} holds a training run. A search needs a folder of its own.")
     if _stored_settings(folder) != settings:
+        unused_keys.check(config, refuse=not folder.exists())
         checks.check_values(config, space, task)
     return folder, settings
 
@@ -105,7 +114,7 @@ def _stored_settings(folder: Path) -> dict[str, Any] | None:
     path = folder / _RECORD
     if not path.is_file():
         return None
-    record = rundir.read_json(path)
+    record = json_files.read_json(path)
     if not isinstance(record, dict) or not {"format_version", "settings"} <= record.keys():
         raise InputError(f"{path} was not written by purestep. Choose another --workdir.")
     if record["format_version"] > FORMAT_VERSION:
@@ -118,8 +127,9 @@ def _open(config: ConfigDict, space: Space, folder: Path, settings: Mapping[str,
     written = [folder / name for name in ("trials", "tensorboard", "ray") if (folder / name).exists()]
     if stored is None and written:
         raise InputError(f"{written[0]} was not written by a search. Choose another --workdir.")
-    # A key that a later release added is absent from the stored settings, and is no change.
-    changed = [key for key, value in (stored or {}).items() if value != settings.get(key)]
+    # A key that a later release added is among the settings only if it changes the behaviour.
+    compared = [*stored, *keys.earlier_values(shared_keys.table_for(config))] if stored else []
+    changed = [key for key in dict.fromkeys(compared) if (stored or {}).get(key) != settings.get(key)]
     if changed and any(folder.glob("trials/*/checkpoints/*")):
         public = {"train.epochs": "tune.epochs", "train.epoch_examples": "tune.epoch_examples"}
         raise InputError(
@@ -129,7 +139,7 @@ def _open(config: ConfigDict, space: Space, folder: Path, settings: Mapping[str,
     if changed or stored is None:  # A search that never saved anything starts anew.
         for path in written:
             shutil.rmtree(path)
-        rundir.write_json(folder / _RECORD, {"format_version": FORMAT_VERSION, "settings": settings})
+        json_files.write_json(folder / _RECORD, {"format_version": FORMAT_VERSION, "settings": settings})
     return Ledger(config, space, folder, on_finish=outputs.announce)
 
 

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from pipeline.core.parallel import DataParallel
 from pipeline.data.video import read_frames, write_video
-from pipeline.run.feed.loading import training_parts
+from pipeline.run.feed.loading import Feed
+from pipeline.run.feed.training import sampled_parts
 from pipeline.tasks.planning import comma, frames
 from pipeline.tasks.planning.camera import FLIP_SIDEWAYS, Camera, View
 from pipeline.tasks.planning.examples import plan_windows
@@ -71,7 +71,7 @@ def test_the_cache_gives_the_same_frames_until_the_video_or_the_view_changes(roo
 def test_long_clips_cross_from_workers_as_files(demo_root, tmp_path, monkeypatch):
     def windows(workers):
         config = tiny_config(demo_root, data__num_workers=workers)
-        batches = [part for [part] in training_parts(task, config, DataParallel(), range(2))]
+        batches = [part for [part] in sampled_parts(task, Feed.of(config), range(2))]
         return [task.recurrence.window_fn(batch, index) for batch in batches for index in range(3)]
 
     task = build(demo_root)
