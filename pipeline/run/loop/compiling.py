@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from pipeline.compiler.jit import NO_COMPILER, Jitted, jit
 from pipeline.core.state import TrainState
-from pipeline.core.steps import train_step
+from pipeline.core.steps import one_step, train_step
 from pipeline.run.feed.loading import Feed
 from pipeline.run.loop import allocator, compile_costs
 from pipeline.run.processes import exchange, signals
@@ -65,5 +65,11 @@ def donating_step(
         log.info("Compiled in %.0f s.", time.monotonic() - start)
         return compiled
 
-    step = jit(step_fn or train_step, donate=True, compile=compile, backend=backend, cuda_graphs=cuda_graphs)
+    step = jit(
+        one_step(step_fn or train_step),
+        donate=True,
+        compile=compile,
+        backend=backend,
+        cuda_graphs=cuda_graphs,
+    )
     return step

@@ -36,16 +36,13 @@ class DivergenceWatch:
             self._safe_steps = self._limit - 1 - int(state.counters["streak"])
         self._safe_steps -= 1
         may_stop = self._safe_steps < 0
-        # A skipped `train_step` changes nothing but the carry, whereas a task's own step may apply a part.
-        before = state.clone() if may_stop and state.task.step_fn else None
         carry = map_tensors(torch.clone, state.carry) if may_stop else None
         state, metrics = (
             self._detecting(step_fn, state, batch, step) if self._detects_anomalies else step_fn(state, batch)
         )
         if may_stop and int(state.counters["streak"]) >= self._limit:
-            self._give_up(
-                before or state.replace(step=state.step - 1, carry=carry), batch, float(metrics["loss"])
-            )
+            # A skipped step changed nothing but the carry, so this is the state that it started from.
+            self._give_up(state.replace(step=state.step - 1, carry=carry), batch, float(metrics["loss"]))
         return state, metrics
 
     def _detecting(self, step_fn: Callable[..., Any], state: TrainState, batch: Batch, step: int) -> Any:

@@ -22,6 +22,7 @@ from pipeline.core.errors import InputError, listed
 from pipeline.core.gradients import compute_grads
 from pipeline.core.parallel import DataParallel
 from pipeline.core.state import TrainState
+from pipeline.core.steps import one_step
 from pipeline.core.task import Batch, Request
 from pipeline.data import order
 from pipeline.run.feed import loading
@@ -120,7 +121,7 @@ def _repeat(state: TrainState, batch: Batch) -> tuple[Mapping[str, Tensor], Mapp
     with order.generators_kept():
         order.seed_generators("step", int(state.rng), int(state.step), state.settings.parallel.rank)
         if state.task.step_fn:
-            return {}, state.task.step_fn(state, batch)[1]
+            return {}, one_step(state.task.step_fn)(state, batch)[1]
         grads, aux = compute_grads(state, batch)
     return grads, aux["metrics"]
 
