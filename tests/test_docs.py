@@ -31,7 +31,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/distributed.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/optimizers.md", "docs/distributed.md"])
 def test_snippets_train(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

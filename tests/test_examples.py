@@ -49,7 +49,7 @@ def test_sam_is_one_graph_and_equals_the_usual_two_passes():
         param.data += 0.05 * grad / norm
     sharp = torch.autograd.grad(example["loss_fn"](model, batch), params)
     expected = {name: old - 0.1 * grad for (name, old), grad in zip(start.params.items(), sharp, strict=True)}
-    assert_close(example["sam_step"](start, batch).params, expected)
+    assert_close(example["sam_step"](start, batch)[0].params, expected)
 
 
 def test_vmap_gives_each_examples_gradient_and_each_members_own_run():

@@ -1,5 +1,7 @@
 """A step of your own, sharpness-aware minimisation: python docs/examples/sam.py"""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -8,14 +10,19 @@ import pipeline
 Batch = dict[str, Tensor]
 
 
-def sam_step(state: pipeline.TrainState, batch: Batch, radius: float = 0.05) -> pipeline.TrainState:
-    """Updates the weights with the gradient at the worst point nearby."""
+def sam_grads(
+    state: pipeline.TrainState, batch: Batch, radius: float = 0.05
+) -> tuple[dict[str, Tensor], Any]:
+    """The gradients at the worst point near the weights."""
     grads, aux = pipeline.compute_grads(state, batch)
     scale = radius / (nn.utils.get_total_norm(grads.values()) + 1e-12)
-    uphill = {name: param + scale * grads[name] for name, param in state.params.items()}
-    sharp_grads, _ = pipeline.compute_grads(state.replace(params=uphill), batch)
-    # Nothing has to be undone, and the first `aux` moves BatchNorm's statistics only once.
-    return pipeline.apply_grads(state, sharp_grads, aux)
+    uphill = {name: state.params[name] + scale * grad for name, grad in grads.items()}
+    sharp_grads, _ = pipeline.compute_grads(state.replace(params=state.params | uphill), batch)
+    # The state is unchanged, so nothing has to be undone. The first `aux` moves BatchNorm's statistics once.
+    return sharp_grads, aux
+
+
+sam_step = pipeline.make_step(sam_grads)  # Task(..., step_fn=sam_step) runs it in the training loop.
 
 
 def loss_fn(model: nn.Module, batch: Batch) -> Tensor:
@@ -30,10 +37,11 @@ def rings(size: int) -> Batch:
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(2, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 2))
 state = pipeline.init_state(pipeline.Task(model, loss_fn), pipeline.optim.sgd(0.1, momentum=0.9))
-step = pipeline.jit(sam_step, backend="fx")  # One graph. Leave `backend` out to compile it with Inductor.
+# One graph, which updates the state in place. Leave `backend` out to compile it with Inductor.
+step = pipeline.jit(sam_step, donate=True, backend="fx")
 
 for _ in range(100):
-    state = step(state, rings(64))
+    state, metrics = step(state, rings(64))
 
 test_loss = pipeline.eval_step(state, rings(1000))["loss"]
 print(f"test loss {test_loss:.3f}")

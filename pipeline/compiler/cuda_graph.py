@@ -39,7 +39,7 @@ def _escapes_capture(node: torch.fx.Node) -> bool:
 
 
 class Replayer:
-    """Calls `fn(*state, *batch)`. Once the same state tensors come twice running, it captures and replays.
+    """Calls `fn(*state, *batch)`, as a CUDA graph from the second call in a row with the same state tensors.
 
     A CUDA graph fixes addresses. The batch is copied into the captured tensors, but the state is not:
     they belong to the state that was captured, which may still be in use.

@@ -14,6 +14,7 @@ from pipeline.compiler import cuda_graph
 from pipeline.compiler.flat_tree import Field, FlatTree, describe, key_order, state_leaves
 from pipeline.compiler.unread import WasRead
 from pipeline.core import modes, precision, rng, unfreezing
+from pipeline.core.binding import weight_aliases
 from pipeline.core.state import TrainState
 from pipeline.core.steps import eval_step, in_place_form
 from pipeline.core.task import Batch
@@ -112,6 +113,29 @@ class Jitted:
         if self._donate:
             state.mark_consumed()
         return result
+
+    @contextlib.contextmanager
+    def watching(self, state: TrainState) -> Iterator[None]:
+        """Wraps code that runs between steps, such as a hook.
+
+        The graphs hold the Python values that they were traced with. If the code changes one that the
+        step can reach, the step warns and runs uncompiled from then on.
+        """
+        if not self.compiles:
+            yield
+            return
+        from pipeline.compiler.python_state import PythonState
+
+        before = PythonState(_roots(self._fn, state))
+        yield
+        changed = before.differences(PythonState(_roots(self._fn, state))) + before.overwritten()
+        # The graphs take their weights from the state, which may share its tensors with the module.
+        weights = {f"model.{name}" for name in weight_aliases(state.task.model)}
+        if path := next(
+            (path for path in changed if path not in self._harmless and path not in weights), None
+        ):
+            self.fallback = f"{path} was changed between steps, and a graph would keep its old value"
+            warnings.warn(f"The step runs uncompiled: {self.fallback}.", stacklevel=3)
 
     def _train(self, fn: Callable[..., Any], state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         owned = state if self._donate else state.clone()

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dis
 import functools
 import gc
 import itertools
@@ -28,6 +29,7 @@ _RECORDS = (nn.Module, types.SimpleNamespace, collections.UserDict, collections.
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 _LRU_CACHE = type(functools.lru_cache(print))
 _MAX_ITEMS = 2**12  # A larger container, such as a data set, is compared and restored but not searched.
+_MAX_PENDING = 2**18  # The same holds for many small lists that are large together.
 _MAX_ARRAY_BYTES = 2**24
 _MISSING = object()
 
@@ -48,12 +50,18 @@ class PythonState:
         )
         while self._pending:
             self._visit(*self._pending.popleft())
+        tensors = ((path, value) for path, value in self.values.items() if isinstance(value, Tensor))
+        self._versions = {path: tensor._version for path, tensor in tensors if not tensor.is_inference()}
 
     def differences(self, later: "PythonState") -> list[str]:
         """The paths whose values differ. Tensors differ unless they are the same object."""
         paths = {**self.values, **later.values}
         pairs = ((path, self.values.get(path, _MISSING), later.values.get(path, _MISSING)) for path in paths)
         return [path for path, old, new in pairs if not _same(old, new)]
+
+    def overwritten(self) -> list[str]:
+        """The paths of the tensors that have been changed in place since the snapshot."""
+        return [path for path, version in self._versions.items() if self.values[path]._version != version]
 
     @contextlib.contextmanager
     def restored_afterwards(self) -> Iterator[None]:
@@ -159,7 +167,7 @@ class PythonState:
 
         if not isinstance(items, tuple):
             self._undo.append(undo)
-        if len(old) > _MAX_ITEMS:
+        if len(old) > _MAX_ITEMS or len(self._pending) > _MAX_PENDING:
             self.values[path] = hash(tuple(map(id, old)))
             return
         self.values[f"{path}'s length"] = len(old)
@@ -196,7 +204,7 @@ class PythonState:
         self._add(path, cache.__wrapped__, *(value for value in held if issubclass(type(value), _GENERATORS)))
 
     def _function(self, fn: types.FunctionType) -> None:
-        users, names = _is_users_module(fn.__globals__.get("__name__")), _names(fn.__code__)
+        users = _is_users_module(fn.__globals__.get("__name__"))
         variables = []
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             if not users:  # Of a library's wrapper, only the function that it wraps is of interest.
@@ -210,10 +218,10 @@ class PythonState:
             return
         self._add(self._unique(fn.__name__), (fn.__defaults__, fn.__kwdefaults__))
         self._dict(fn.__name__, vars(fn), lambda key: f"{fn.__name__}.{key}")
-        variables += self._globals(fn.__globals__, names)
+        variables += self._globals(fn.__globals__, _names(fn.__code__, only_globals=True))
         for variable in variables:  # The list grows as modules lead to modules.
             if type(variable) is types.ModuleType and _is_users_module(variable.__name__):
-                variables += self._globals(vars(variable), names, skip=variables)
+                variables += self._globals(vars(variable), _names(fn.__code__), skip=variables)
 
     def _globals(self, space: dict[str, Any], names: list[str], skip: Any = ()) -> list[Any]:
         """Follows those of `names` in a module, and returns the modules among them that are not in `skip`."""
@@ -279,10 +287,16 @@ def _is_users_module(name: Any) -> bool:
     )
 
 
-def _names(code: types.CodeType) -> list[str]:
+@functools.lru_cache(maxsize=2**12)
+def _names(code: types.CodeType, only_globals: bool = False) -> list[str]:
     """The global and attribute names in a function, and in the functions defined inside it."""
-    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return list(dict.fromkeys(itertools.chain(code.co_names, *inner)))
+    own = (
+        [op.argval for op in dis.get_instructions(code) if "GLOBAL" in op.opname]
+        if only_globals
+        else code.co_names
+    )
+    inner = (_names(value, only_globals) for value in code.co_consts if isinstance(value, types.CodeType))
+    return list(dict.fromkeys(itertools.chain(own, *inner)))
 
 
 def _content(cell: types.CellType) -> Any:

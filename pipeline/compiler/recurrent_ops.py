@@ -1,9 +1,9 @@
 """torch's LSTM, GRU and RNN layers as two nodes of a traced step: one forward and one backward.
 
 Traced as they are, they unroll into a node for each time step, or reach fused kernels that keep their
-workspace only while autograd records. So the forward operator runs the layer under autograd after all, and
-hangs the recording on the memory of a one-byte ticket that the graph hands to the backward operator. The
-recording goes when the ticket does, and a backward operator that finds none computes it again.
+workspace only while autograd records. So the forward operator runs the layer under autograd, and attaches
+autograd's recording to a one-byte tensor, the ticket, which the graph passes to the backward operator. The
+recording is freed with the ticket. If the backward operator finds no recording, it runs the layer again.
 """
 
 import contextlib
@@ -40,7 +40,7 @@ def _record(
     kind: str, inputs: list[Tensor], biased: bool, steps: Tensor | None
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The leaves and outputs of one layer."""
-    # Copies, because a compiled graph reuses its buffers. cuDNN wants the weights in one block.
+    # The inputs are copied because a compiled graph reuses its buffers. cuDNN needs the weights in one block.
     split = 1 + _state_count(kind)
     x, *states = _own_copies(inputs[:split])
     weights = [weight.detach() for weight in in_one_block(inputs[split:])]
@@ -69,7 +69,7 @@ def _layer(kind: str, inputs: list[Tensor], biased: bool, steps: Tensor | None) 
     ticket = inputs[0].new_zeros(1, dtype=torch.uint8)
     setattr(ticket.untyped_storage(), _RECORDING, recording)
     y, *ends = (output.detach() for output in recording[1])
-    # The recording reads its own output again, but not one that was padded afterwards.
+    # The backward pass reads the recorded output, so the graph gets a copy. Padding has already made one.
     return [*(_own_copies([y]) if steps is None else [y.contiguous()]), *_own_copies(ends), ticket]
 
 
@@ -148,7 +148,7 @@ def _stack(
 
 
 class OpaqueRecurrence(TorchFunctionMode):
-    """Sends recurrent layers through the operators above. A PackedSequence's shape is data, so it stays."""
+    """Sends recurrent layers through the operators above, except for packed inputs, whose shapes vary."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _KINDS and len(args) == 9 and isinstance(args[3], bool):

@@ -118,7 +118,7 @@ def adam_(
             direction = first / (1 - beta1**time) / ((second / (1 - beta2 ** time.double())).sqrt() + eps)
             _assign_(param, param - lr * _decayed(direction, param, decay if decoupled else None), apply)
     elif decoupled and decay is not None and not _reads_are_free(lr) and params[0].itemsize < 4:
-        # As a step of its own in 16 bits, the decay would be rounded away. So round only once, at the end.
+        # A separate 16-bit multiplication would round the decay away, so the update is made in float32.
         trees = (params, grads, mu, nu, nu_max)
         for index in range(len(params)):
             wide = [[tensor.float() for tensor in tree[index : index + 1]] for tree in trees]

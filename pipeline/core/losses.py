@@ -92,7 +92,7 @@ def shares(values: Values, counts: Counts, totals: Counts, *, strict: bool = Tru
 
 
 def _divide(total: Tensor, number: Tensor | int) -> Tensor:
-    """A sum over nothing is 0, and so is its mean."""
+    """Division in which a count of 0 gives 0, since the sum is then 0 too."""
     if isinstance(number, Tensor):
         return total / (number + (number == 0)).to(total.dtype)
     return total / (number or 1)

@@ -69,7 +69,10 @@ def warmup_cosine(
 def linear(
     peak: float = 1.0, *, total_steps: int, warmup_steps: int = 0, start: float = 0.0, floor: float = 0.0
 ) -> Schedule:
-    """A line from `start` up to `peak` at `warmup_steps`, then a line down to `floor` at `total_steps`."""
+    """A line from `start` up to `peak` at `warmup_steps`, then a line down to `floor` at `total_steps`.
+
+    The arguments are those of `warmup_stable_decay`, with no plateau.
+    """
     decay_steps = max(total_steps - warmup_steps, 0)
     return warmup_stable_decay(
         peak, total_steps=warmup_steps + decay_steps, warmup_steps=warmup_steps, decay_steps=decay_steps,

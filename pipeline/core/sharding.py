@@ -10,7 +10,11 @@ from pipeline.core.state import TrainState
 
 
 def gather_state(state: TrainState) -> TrainState:
-    """The state with whole moments and averages. If it is sharded, every process must call this."""
+    """The state with whole moments and averages. If it is sharded, every process must call this.
+
+    Args:
+        state: Sharded or not; one that is not is returned as it is.
+    """
     group = state.settings.parallel
     if not group.sharded:
         return state
@@ -22,7 +26,11 @@ def gather_state(state: TrainState) -> TrainState:
 
 
 def shard_state(state: TrainState) -> TrainState:
-    """The state with only this process's share of the moments and of the parameters' averages."""
+    """The state with only this process's share of the moments and of the parameters' averages.
+
+    Args:
+        state: A whole state of several processes. Any other is returned as it is.
+    """
     group = state.settings.parallel
     if group.sharded or group.size == 1:
         return state

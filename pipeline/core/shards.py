@@ -19,7 +19,7 @@ def _empty_shares(tensors: list[Tensor], rank: int, size: int) -> list[Tensor]:
     return [tensor.new_empty(-(-tensor.numel() // size)) for tensor in tensors]
 
 
-# An operator, because torch 2.11's Inductor drops the copy of a slice, and then loses the slice's offset.
+# This is an operator because torch 2.11's Inductor drops the copy of a slice and then loses its offset.
 @operator(fake=_empty_shares)
 def _shares(tensors: list[Tensor], rank: int, size: int) -> list[Tensor]:
     shares = _empty_shares(tensors, rank, size)

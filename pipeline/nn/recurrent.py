@@ -42,7 +42,7 @@ class _Direction(nn.Module):
             # A compiled step's batch is padded to a bucket, and a CPU can skip that padding for free.
             steps = -(-mask.sum(1).max() // _STEP_MULTIPLE) * _STEP_MULTIPLE
             return opaque_layer("lstm", [x.transpose(0, 1), *start, *weights], True, steps)[0].transpose(0, 1)
-        if x.is_cuda:  # cuDNN wants them in one block, and warns at each call otherwise.
+        if x.is_cuda:  # cuDNN warns at each call unless the weights are in one block of memory.
             weights = in_one_block(weights)
         with torch.autocast("cpu", enabled=False):  # Many processors have no half-precision LSTM kernel.
             return torch.lstm(x, start, weights, True, 1, 0.0, torch.is_grad_enabled(), False, True)[0]

@@ -205,3 +205,19 @@ def test_a_cache_or_a_value_left_for_the_loss_compiles(case):
     assert said == []
     assert not isinstance(left, FakeTensor)
     assert_close(params, train(case, traced=False)[0])
+
+
+@pytest.mark.parametrize("weight", [lambda: [1.0], lambda: torch.ones(1)], ids=["number", "tensor"])
+def test_a_value_changed_between_steps_is_noticed_while_watching(weight):
+    weight, model = weight(), mlp()
+    factor, _ = hooked_features(model)
+    task = pipeline.Task(model, scaled_by(lambda *args: weight[0] * factor(*args)))
+    step = pipeline.jit(pipeline.train_step, donate=True, backend="fx")
+    state, _ = step(pipeline.init_state(task, optim.sgd(0.1), donate=True), make_batch())
+    with step.watching(state):
+        pipeline.eval_step(state, make_batch())
+        state.params["0.bias"].zero_()
+    assert step.fallback is None
+    with pytest.warns(UserWarning, match="weight.* was changed between steps"), step.watching(state):
+        weight[0] = 0.0
+    assert step(state, make_batch())[1]["loss"] == 0
