@@ -73,6 +73,12 @@ def to_array(tensor: Tensor, name: str, *, copy: bool = True) -> Any:
     return jax.dlpack.from_dlpack(source)
 
 
+def to_numpy(tensor: Tensor, name: str) -> np.ndarray:
+    """A copy with the dtype that `to_array` gives. Unlike that array, it is tied to no device."""
+    with jax.ensure_compile_time_eval():
+        return np.asarray(to_array(tensor.cpu(), name))
+
+
 def to_tensor(array: Any, name: str, *, copy: bool = True) -> Tensor:
     """A tensor from a JAX array, on its device, or from a NumPy array or a Python number."""
     if not isinstance(array, jax.Array):

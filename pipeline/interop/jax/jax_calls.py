@@ -15,6 +15,7 @@ from pipeline.compiler.flat_tree import FlatTree, describe
 from pipeline.core import modes
 from pipeline.core.errors import InputError
 from pipeline.interop.jax import arrays
+from pipeline.interop.jax.lowering.registry import rule
 
 # An operator takes no Python objects, so it finds its function by name.
 _PROGRAMS: "weakref.WeakValueDictionary[str, _Program]" = weakref.WeakValueDictionary()
@@ -110,6 +111,11 @@ def _trace_jax(name: str, inputs: list[Tensor]) -> list[Tensor]:
     _IN_GRAPHS.add(_PROGRAMS[name])  # The graph may outlive the wrapper.
     device = _device_of(inputs)
     return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in _PROGRAMS[name].outputs]
+
+
+@rule("purestep::call_jax")
+def _call_natively(name: str, inputs: list[Any]) -> list[Any]:
+    return _PROGRAMS[name].fn(*inputs)
 
 
 def _device_of(inputs: Sequence[Tensor]) -> torch.device:

@@ -18,6 +18,13 @@ from pipeline.core.state import TrainState
 from pipeline.interop import states
 from pipeline.interop.jax import arrays, leaves
 
+# A step must still be able to tell micro-batches from a batch that is a tuple.
+jax.tree_util.register_pytree_with_keys(
+    MicroBatches,
+    lambda parts: ([(jax.tree_util.SequenceKey(place), part) for place, part in enumerate(parts)], None),
+    lambda _, parts: MicroBatches(parts),
+)
+
 
 def to_jax(tree: Any, *, copy: bool = True) -> Any:
     """A tree of tensors as JAX arrays on the same devices; a `TrainState` as the dicts of its checkpoint.
@@ -90,7 +97,7 @@ def _map_named(fn: Callable[[str, Any], Any], tree: Any, plain: bool, above: tup
             return fn(leaves.name_of((*above, *path)) or _ROOT, node)
         content = dict(node) if isinstance(node, Mapping) else tuple(node)
         mapped = _map_named(fn, content, plain, (*above, *path))
-        if plain or hasattr(node, "default_factory"):
+        if (plain and isinstance(node, Mapping)) or hasattr(node, "default_factory"):
             return mapped
         return type(node)(mapped)
 

@@ -1,0 +1,1 @@
+"""Turns a traced graph of ATen operators into JAX primitives."""
