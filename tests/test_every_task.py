@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
 
 from pipeline import cli, tasks
 from pipeline.compiler import tracing
 from pipeline.run.config import config_files
+from tests.float64 import train_in_float64
 from tests.helpers import assert_close, assert_same
 from tests.runs import ROOT, flags, last_tensors, rows, run_ranks, train_shipped
 
@@ -35,13 +37,14 @@ SHORT = {
     "log.tensorboard": False,
 }
 COMPARABLE = SHORT | {
-    "train.steps": 2,  # Over more, rounding tips a ReLU on a page's blank paper, and gradients jump.
+    "train.steps": 4,
     "train.accum_steps": 2,
     "data.batch_size": 8,
     "model.dropout": 0.0,
     "optim.name": "sgd",
     "optim.warmup_steps": 0,
 }
+SMALLEST_GRAPH = "planning"  # The cheapest for Inductor, and so the one that every run of the suite compiles.
 
 
 @pytest.fixture(
@@ -67,7 +70,7 @@ def demo(name, cache, tmp_path_factory):
 @pytest.fixture(scope="module")
 def eager(name, cache, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("eager")
-    train_shipped(name, workdir, COMPARABLE | cache | {"compile": "off"})
+    train_in_float64(name, workdir, COMPARABLE | cache | {"compile": "off"})
     return workdir
 
 
@@ -80,11 +83,17 @@ def read(path):
 
 
 def assert_same_training(actual, expected):
-    ours, theirs = last_tensors(actual), last_tensors(expected)
-    assert_close(ours, theirs, atol=1e-3)  # The momentum holds whole gradients, which a tipped ReLU moves.
-    weights = [key for key in theirs if "trace" not in key]
-    assert_close(*({key: tensors[key] for key in weights} for tensors in (ours, theirs)), atol=1e-5)
-    assert rows(actual, "train") == [pytest.approx(row, abs=1e-3) for row in rows(expected, "train")]
+    """Both ran in float64, so the weights, the momentum and every logged number agree closely."""
+    tensors = last_tensors(expected)
+    assert {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()} == {torch.float64}
+    assert_close(last_tensors(actual), tensors, atol=1e-9, rtol=0)
+    assert rows(actual, "train") == [pytest.approx(row, abs=1e-8) for row in rows(expected, "train")]
+
+
+def assert_compiled(workdir):
+    log = (workdir / "log.txt").read_text()
+    assert "Compiled in" in log
+    assert "runs uncompiled" not in log
 
 
 def test_the_files_and_presets_are_those_of_every_task(name):
@@ -142,7 +151,7 @@ def test_resuming_is_exact(name, cache, tmp_path):
 
 def test_two_processes_match_one(name, cache, eager, tmp_path):
     together = {"parallel.sync_batchnorm": True, "parallel.shard_optimizer": True}
-    run_ranks(tmp_path, 2, train_shipped, name, tmp_path / "two", COMPARABLE | cache | together)
+    run_ranks(tmp_path, 2, train_in_float64, name, tmp_path / "two", COMPARABLE | cache | together)
     assert_same_training(tmp_path / "two", eager)
 
 
@@ -159,11 +168,26 @@ def test_the_demo_learns_compiled_on_a_gpu(name, cache, tmp_path, precision):
     assert LEARNT[name](read(tmp_path / "results.json")["test"], baselines)
 
 
-@pytest.mark.parametrize("backend", ["fx", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_the_compiled_step_matches_the_eager_one(name, cache, eager, tmp_path, monkeypatch, backend):
-    monkeypatch.setattr(tracing, "inductor", tracing.BACKENDS[backend])
-    train_shipped(name, tmp_path, COMPARABLE | cache | {"compile": "on"})
-    log = (tmp_path / "log.txt").read_text()
-    assert "Compiled in" in log
-    assert "runs uncompiled" not in log
+def test_the_traced_step_matches_the_eager_one(name, cache, eager, tmp_path, monkeypatch):
+    monkeypatch.setattr(tracing, "inductor", tracing.BACKENDS["fx"])
+    train_in_float64(name, tmp_path, COMPARABLE | cache | {"compile": "on"})
+    assert_compiled(tmp_path)
     assert_same_training(tmp_path, eager)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(
+            name, marks=pytest.mark.xdist_group(name) if name == SMALLEST_GRAPH else pytest.mark.slow
+        )
+        for name in tasks.names()
+    ],
+    indirect=True,
+)
+def test_inductors_step_matches_the_eager_one(name, cache, tmp_path):
+    settings = COMPARABLE | cache | {"train.accum_steps": 1}  # Each micro-batch would be compiled anew.
+    train_in_float64(name, tmp_path / "eager", settings | {"compile": "off"})
+    train_in_float64(name, tmp_path / "compiled", settings | {"compile": "on"})
+    assert_compiled(tmp_path / "compiled")
+    assert_same_training(tmp_path / "compiled", tmp_path / "eager")
