@@ -67,6 +67,7 @@ def get_config() -> ConfigDict:
     optim.momentum = 0.9
     optim.betas = (0.9, 0.999)
     optim.eps = 1e-8
+    optim.options = ()  # Of (name, value): other arguments of the optimizer's class.
     optim.weight_decay = 0.0
     optim.no_decay = ()
     optim.decay_vectors = True
@@ -74,11 +75,13 @@ def get_config() -> ConfigDict:
     optim.clip_norm = 0.0
     optim.ema_decay = 0.0
     optim.freeze = ()
+    optim.unfreeze = ()  # Of (pattern, step): parts that are frozen until that step.
     optim.schedule = "constant"
     optim.horizon = placeholder(int)  # Steps. By default, the run's length at its first start.
     optim.warmup_steps = 0
     optim.warmup_start = 0.0  # This and the floor are shares of the rate.
     optim.floor = 0.0
+    optim.decay_share = 0.2  # Of the horizon: the end of warmup_stable_decay, in which the rate falls.
     optim.gamma = 0.1
     optim.step_epochs = 1.0
     optim.milestones = (0.67, 0.89)  # Below 1, shares of the horizon; otherwise steps.

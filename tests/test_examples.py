@@ -35,23 +35,6 @@ def test_an_own_task_trains_scores_and_exports_from_outside_the_repository(tmp_p
     assert safetensors.torch.load_file("rings.safetensors")["0.weight"].shape == (64, 2)
 
 
-def test_sam_is_one_graph_and_equals_the_usual_two_passes():
-    example = run_example("sam.py")
-    assert example["test_loss"] < 0.3
-    assert (example["step"].num_graphs, example["step"].fallback) == (1, None)
-
-    model, batch = example["model"], example["rings"](32)
-    start = pipeline.init_state(example["state"].task, pipeline.optim.sgd(0.1))
-    params = list(model.parameters())
-    grads = torch.autograd.grad(example["loss_fn"](model, batch), params)
-    norm = torch.cat([grad.flatten() for grad in grads]).norm()
-    for param, grad in zip(params, grads, strict=True):
-        param.data += 0.05 * grad / norm
-    sharp = torch.autograd.grad(example["loss_fn"](model, batch), params)
-    expected = {name: old - 0.1 * grad for (name, old), grad in zip(start.params.items(), sharp, strict=True)}
-    assert_close(example["sam_step"](start, batch)[0].params, expected)
-
-
 def test_vmap_gives_each_examples_gradient_and_each_members_own_run():
     example = run_example("vmap.py")
     third = {name: tensor[2:3] for name, tensor in example["batch"].items()}

@@ -128,7 +128,7 @@ class Task:
     mutable: Sequence[str] = ()
     """Patterns of weights that the model itself overwrites, such as a teacher's. They get no gradient,
     and are kept in `state.buffers`."""
-    step_fn: Callable[[Any, Batch], tuple[Any, Mapping[str, Tensor]]] | None = None
+    step_fn: Callable[[Any, Batch], tuple[Any, dict[str, Tensor]]] | None = None
     """A pure (state, batch) -> (state, metrics) in place of `train_step`. One call is one step."""
     optimizer_fn: Callable[[int], Any] | None = None
     """Total steps -> an optimizer, in place of the rule and the schedule of `config.optim`."""

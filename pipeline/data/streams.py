@@ -1,23 +1,18 @@
-"""Looks at the start of an iterable data set without moving it."""
+"""Reads an iterable data set without moving the user's own object."""
 
-import contextlib
 import copy
-from collections.abc import Iterator
 from typing import Any
 
 
-def state_of(stream: Any) -> Any:
-    """A copy of the stream's position, or None if it cannot tell and restore one."""
-    stateful = hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
-    return copy.deepcopy(stream.state_dict()) if stateful else None
+def is_stateful(stream: Any) -> bool:
+    return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
 
 
-@contextlib.contextmanager
-def rewinding(stream: Any) -> Iterator[None]:
-    """Afterwards, a stream that keeps a position of its own is back where it was."""
-    state = state_of(stream)
+def fresh(stream: Any) -> Any:
+    """A copy of a stream that keeps a position or an epoch. Any other stream as it is."""
+    if not (is_stateful(stream) or hasattr(stream, "set_epoch")):
+        return stream
     try:
-        yield
-    finally:
-        if state is not None:
-            stream.load_state_dict(state)
+        return copy.deepcopy(stream)
+    except TypeError:  # It holds something like an open file, which the copy then shares.
+        return copy.copy(stream)

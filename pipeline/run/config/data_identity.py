@@ -73,14 +73,13 @@ def _held_in_memory(split: Any) -> Any:
 
 
 def _sample_digest(split: Any, count: int) -> str:
-    with streams.rewinding(split):
-        return digests.examples_digest(_sample(split, count), _MOST_EXAMPLE_BYTES, least=_FEW_EXAMPLES)
+    return digests.examples_digest(_sample(split, count), _MOST_EXAMPLE_BYTES, least=_FEW_EXAMPLES)
 
 
 def _sample(split: Any, count: int) -> Iterator[Any]:
     if isinstance(split, IterableDataset):
         order.seed_generators("digest")
-        yield from itertools.islice(split, count)
+        yield from itertools.islice(streams.fresh(split), count)
         return
     indices = _spread(len(split), count)
     for index in np.random.RandomState(0).permutation(indices).tolist():  # Any first few are spread out too.

@@ -3,12 +3,35 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from ml_collections import ConfigDict
 
 from pipeline import keys, tasks
 from pipeline.core.errors import InputError
 from pipeline.keys import BELOW_ONE, POSITIVE, Check, Effect, Keys, at_least, between, one_of
 from pipeline.run.config import config_files
+
+TORCH_RULES = {
+    name.lower(): kind
+    for name, kind in vars(torch.optim).items()
+    if isinstance(kind, type) and name != "Optimizer"
+}
+"""A stored config names one of these, and never code to import."""
+RULES = list(dict.fromkeys(["sgd", "adam", "amsgrad", "adamw", "muon", *sorted(TORCH_RULES)]))
+ENDING_SCHEDULES = ("milestones", "cosine", "linear", "one_cycle", "warmup_stable_decay")
+"""Those that depend on the horizon."""
+
+
+def _pairs(example: str, kind: type) -> Check:
+    def is_pair(pair: Any) -> bool:
+        return (
+            isinstance(pair, tuple | list)
+            and len(pair) == 2
+            and isinstance(pair[0], str)
+            and isinstance(pair[1], kind)
+        )
+
+    return Check(f"like {example}", lambda pairs: all(map(is_pair, pairs)))
 
 
 def _is_group(group: Any) -> bool:
@@ -21,8 +44,11 @@ SHARED: keys.Table = (
     Keys("compile", one_of(("auto", "on", "off")), Effect.NONE),
     Keys("cuda_graphs", effect=Effect.NONE, before=True),
     Keys("tf32", one_of(("auto", "on", "off")), before="auto"),
-    Keys("optim.name", one_of(("sgd", "adam", "amsgrad", "adamw"))),
-    Keys("optim.schedule", one_of(("constant", "step", "milestones", "cosine", "plateau"))),
+    Keys("optim.name", Check(f"one of {', '.join(RULES)}", lambda name: str(name).lower() in RULES, RULES)),
+    Keys("optim.options", _pairs("[('alpha', 0.9)]", object), before=()),
+    Keys("optim.unfreeze", _pairs("[('backbone', 1000)]", int), before=()),
+    Keys("optim.decay_share", between(0, 1), before=0.2),
+    Keys("optim.schedule", one_of(("constant", "step", "plateau", *ENDING_SCHEDULES))),
     Keys("monitor.mode", one_of(("min", "max"))),
     Keys("monitor.weights", one_of(("auto", "raw", "ema"))),
     Keys("log.verbosity", one_of(("debug", "info", "warning", "error"))),

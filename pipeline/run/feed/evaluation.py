@@ -42,17 +42,14 @@ def evaluation_batches(
         return pack(number, [loading.read_example(split, index) for index in indices])
 
     def stream() -> Generator[EvalBatch | None, None, None]:
-        with streams.rewinding(split):
-            chunks = _chunks(split, size)
-            for first in itertools.count(0, group.size):
-                if not (in_round := list(itertools.islice(chunks, group.size))):
-                    return
-                with order.generators_kept():
-                    order.seed_generators("evaluation", first + group.rank)
-                    item = pack(
-                        first + group.rank, in_round[group.rank] if group.rank < len(in_round) else []
-                    )
-                yield item
+        chunks = _chunks(streams.fresh(split), size)
+        for first in itertools.count(0, group.size):
+            if not (in_round := list(itertools.islice(chunks, group.size))):
+                return
+            with order.generators_kept():
+                order.seed_generators("evaluation", first + group.rank)
+                item = pack(first + group.rank, in_round[group.rank] if group.rank < len(in_round) else [])
+            yield item
 
     if isinstance(split, IterableDataset):
         source = stream()

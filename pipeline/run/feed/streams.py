@@ -27,6 +27,8 @@ from pipeline.run.feed.workers import read_all
 
 log = logging.getLogger(__name__)
 
+_DIGEST_BYTES = 2**20
+
 
 class Mark(NamedTuple):
     """Where a chunk starts."""
@@ -52,16 +54,18 @@ class Position(NamedTuple):
     turn: int
     """The reader whose chunk is in use."""
     used: int
+    in_workers: bool
+    """A stream may order its examples differently in a worker, so a resumed run reads it as it was read."""
 
     def to_json(self) -> dict[str, Any]:
         marks = [mark and list(mark._replace(state=_encode(mark.state))) for mark in self.marks]
-        return {"marks": marks, "turn": self.turn, "used": self.used}
+        return {**self._asdict(), "marks": marks}
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Position":
         marks = [mark and Mark(*mark) for mark in values["marks"]]
         decoded = tuple(mark and mark._replace(state=_decode(mark.state)) for mark in marks)
-        return cls(decoded, values["turn"], values["used"])
+        return cls(**{**values, "marks": decoded})
 
 
 class Stream:
@@ -69,6 +73,7 @@ class Stream:
 
     def __init__(self, source: Any, seed: int, chunk_size: int, workers: int, start: Position | None) -> None:
         self._source, self._seed, self._chunk_size, self._workers = source, seed, chunk_size, workers
+        self._in_workers = start.in_workers if start else workers > 0
         self._open = contextlib.ExitStack()
         self._readers: list[Iterator[Chunk]] = []
         self._chunks: list[Chunk | None] = []
@@ -92,7 +97,10 @@ class Stream:
         if not self._readers:
             return self._start
         return Position(
-            tuple(chunk.mark if chunk else None for chunk in self._chunks), self._turn, self._used
+            tuple(chunk.mark if chunk else None for chunk in self._chunks),
+            self._turn,
+            self._used,
+            self._in_workers,
         )
 
     def close(self) -> None:
@@ -106,7 +114,7 @@ class Stream:
             for index in range(1, first.readers):
                 self._add_reader(index, first.readers, None)
             return
-        marks, self._turn, self._used = self._start
+        marks, self._turn, self._used, _ = self._start
         if any(mark and mark.state is None and mark.before for mark in marks):
             log.info(
                 "The stream has no state_dict that can be stored, so it is read again up to where it was."
@@ -122,11 +130,7 @@ class Stream:
 
     def _add_reader(self, index: int, count: int, mark: Mark | None) -> Iterator[Chunk]:
         reader = _Reader(self._source, self._seed, self._chunk_size, index, count, mark)
-        if self._workers or count > 1:
-            chunks = read_all(reader, 1, generator=torch.Generator())
-        else:
-            self._open.enter_context(streams.rewinding(self._source))
-            chunks = reader.chunks()
+        chunks = read_all(reader, 1, generator=torch.Generator()) if self._in_workers else reader.chunks()
         self._readers.append(self._open.enter_context(contextlib.closing(chunks)))
         return chunks
 
@@ -176,9 +180,6 @@ class _Reader(IterableDataset[Chunk | InputError]):
 
     def __iter__(self) -> Iterator[Chunk | InputError]:
         assert get_worker_info() is not None
-        if hasattr(self.source, "set_epoch"):  # Hugging Face's streams share their epoch with their forks.
-            with contextlib.suppress(TypeError):
-                self.source = self._info.dataset = copy.deepcopy(self.source)
         torch_worker._worker_info = self._info  # type: ignore[assignment]
         try:
             yield from self.chunks()
@@ -186,44 +187,53 @@ class _Reader(IterableDataset[Chunk | InputError]):
             yield InputError(str(error))
 
     def chunks(self) -> Generator[Chunk, None, None]:
+        self._use_fresh_copy()
         if self.mark:
             yield from self._resumed_pass(self.mark)
         for number in itertools.count(self.mark.pass_number + 1 if self.mark else 0):
             yield from self._pass(number)
 
+    def _use_fresh_copy(self) -> None:
+        self._info.dataset = streams.fresh(self.source)
+
     def _resumed_pass(self, mark: Mark) -> Iterator[Chunk]:
-        if mark.state is not None:
-            initial = streams.state_of(self.source)
+        if mark.state is not None and (mark.pass_number or mark.before):
             chunks = self._pass(mark.pass_number, mark)
-            first = next(chunks)
-            if first.mark.digest == mark.digest:
-                return itertools.chain([first], chunks)
-            self.source.load_state_dict(initial)
+            # Some streams refuse their own state. A fault of the data shows again when the pass is read.
+            with contextlib.suppress(Exception):
+                if (first := next(chunks)).mark.digest == mark.digest:
+                    return itertools.chain([first], chunks)
+            self._use_fresh_copy()
         chunks = self._pass(mark.pass_number)
         return itertools.dropwhile(
             lambda chunk: chunk.mark.before < mark.before and not chunk.ends_pass, chunks
         )
 
     def _pass(self, number: int, start: Mark | None = None) -> Iterator[Chunk]:
-        if hasattr(self.source, "set_epoch"):
-            self.source.set_epoch(number)
+        stream = self._info.dataset
+        if hasattr(stream, "set_epoch"):
+            stream.set_epoch(number)
         if start:
-            self.source.load_state_dict(copy.deepcopy(start.state))
+            stream.load_state_dict(copy.deepcopy(start.state))
         iterator, before = None, start.before if start else 0
         while True:
-            state = start.state if start and iterator is None else streams.state_of(self.source)
+            state = start.state if start and iterator is None else _state_of(stream)
             with order.generators_kept():
                 # All readers begin a pass alike, since that is where a stream shuffles its files.
                 order.seed_generators("stream", self.seed, number, before, self.index if before else 0)
-                iterator = iter(self.source) if iterator is None else iterator
+                iterator = iter(stream) if iterator is None else iterator
                 examples = list(itertools.islice(iterator, self.size))
             if not self._info.asked:
                 self._info.count = 1
-            mark = Mark(number, before, state, digests.examples_digest(examples[:1] + examples[-1:]))
+            mark = Mark(number, before, state, digests.examples_digest(examples, _DIGEST_BYTES, least=4))
             yield Chunk(mark, examples, len(examples) < self.size, self._info.count)
             if len(examples) < self.size:
                 return
             before += self.size
+
+
+def _state_of(stream: Any) -> Any:
+    return copy.deepcopy(stream.state_dict()) if streams.is_stateful(stream) else None
 
 
 def _encode(state: Any) -> str | None:

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from pipeline.compiler.jit import Jitted
 from pipeline.core import rng, state_tree
 from pipeline.core.errors import InputError
 from pipeline.core.sharding import gather_state, shard_state
@@ -58,7 +59,9 @@ class HookLog:
                 )
 
 
-def run_due(state: TrainState, step: int, run: RunDir, logbook: Logbook | None) -> TrainState:
+def run_due(
+    state: TrainState, step: int, step_fn: Jitted, run: RunDir, logbook: Logbook | None
+) -> TrainState:
     """The state after the hooks that are due at `step`. They run on every process; rank 0's log is kept."""
     due = [(place, hook) for place, hook in enumerate(state.task.hooks) if step % hook.every == 0]
     if not due:
@@ -69,7 +72,8 @@ def run_due(state: TrainState, step: int, run: RunDir, logbook: Logbook | None) 
         # All processes draw alike, so that a hook that adds noise keeps their weights equal.
         with order.generators_kept(), rng.seeded(rng.derive_seed(*key), state.device):
             order.seed_generators(*key)
-            result = hook.fn(whole, log)
+            with step_fn.watching(whole):
+                result = hook.fn(whole, log)
         if result is not None:
             changed = _checked(result, whole)
             state = shard_state(changed) if state.settings.parallel.sharded else changed

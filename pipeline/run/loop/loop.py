@@ -153,7 +153,7 @@ class Loop:
         self.state, metrics = watch.step(step_fn, self.state, batch, self.step)
         self.step, self.merit = self.step + 1, None
         self.metrics.append(metrics)
-        self.state = hooks.run_due(self.state, self.step, self.plan.run, self.logbook)
+        self.state = hooks.run_due(self.state, self.step, step_fn, self.plan.run, self.logbook)
         if self.writer:
             self.writer.raise_if_failed()
 

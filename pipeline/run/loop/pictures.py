@@ -21,10 +21,10 @@ from pipeline.run.feed.evaluation import EvalBatch, on_device
 
 def spread_examples(split: Any, count: int) -> list[Any]:
     """A few examples from all over the split, the same on every call."""
-    with order.generators_kept(), streams.rewinding(split):
+    with order.generators_kept():
         if isinstance(split, IterableDataset):
             order.seed_generators("evaluation", "stream", 0)
-            return list(itertools.islice(split, count))
+            return list(itertools.islice(streams.fresh(split), count))
         count = min(count, len(split))
         return [loading.read_example(split, place * len(split) // count) for place in range(count)]
 

@@ -60,7 +60,7 @@ def check(config: ConfigDict, output: Path) -> None:
 
 def _examples(split: Any) -> Iterator[Any]:
     if isinstance(split, IterableDataset):
-        return iter(split)
+        return iter(streams.fresh(split))
     return (loading.read_example(split, index) for index in range(len(split)))
 
 
@@ -68,8 +68,7 @@ def _read_all(task: Task, split: Any, workers: int) -> list[str]:
     """For each example, its fault, or ""."""
     if isinstance(split, IterableDataset):
         log.info("A stream may have no end: reading at most %d of its examples.", _STREAM_LIMIT)
-        with streams.rewinding(split):
-            return ["" for _ in zip(range(_STREAM_LIMIT), split, strict=False)]
+        return ["" for _ in zip(range(_STREAM_LIMIT), streams.fresh(split), strict=False)]
 
     def read(index: int) -> str:
         try:

@@ -59,13 +59,12 @@ def open_state(context: Context, run: RunDir, which: str, request: Request) -> T
     for note in task.notes:
         log.info("%s", note)
     like = solver.weights_only_state(config, task, context.device, context.group)
-    stored = {name: tensor for name, tensor in checkpoint.tensors.items() if _is_weight(name)}
+    tensors, meta = storage.with_mutable_weights(checkpoint.path, checkpoint.tensors, checkpoint.meta, like)
+    stored = {name: tensor for name, tensor in tensors.items() if _is_weight(name)}
     unused = {name: tensor for name, tensor in state_tree.named_tensors(like).items() if not _is_weight(name)}
     state = state_tree.with_tensors(like, {**stored, **unused}, f"The checkpoint {checkpoint.path}")
     log.info("Using %s", checkpoint.path)
-    return state.replace(
-        frozen=storage.frozen_weights(checkpoint.path, checkpoint.tensors, checkpoint.meta, like.frozen)
-    )
+    return state.replace(frozen=storage.frozen_weights(checkpoint.path, tensors, meta, like.frozen))
 
 
 def open_initial_state(context: Context, request: Request) -> TrainState:

@@ -12,7 +12,7 @@ from pipeline.core.errors import InputError, RunError
 from pipeline.core.sharding import gather_state
 from pipeline.core.state import TrainState
 from pipeline.core.task import Request, Task
-from pipeline.run.config import building, command_line, unused_keys
+from pipeline.run.config import building, command_line, shared_keys, unused_keys
 from pipeline.run.config.data_identity import DataIdentity
 from pipeline.run.config.paths import PathLike, local_path
 from pipeline.run.feed import loading
@@ -211,7 +211,9 @@ def _announce(context: Context, start: Start, plan: Plan, horizon: int, compiles
     shares = len(start.stream_positions) or stream_shares(state.task.splits["train"], size)
     if shares > 1:
         log.info("The stream's shards are dealt into %d shares. Each starts again when it runs out.", shares)
-    if horizon < plan.total_steps and (state.task.optimizer_fn or config.optim.schedule in solver.ENDING):
+    if horizon < plan.total_steps and (
+        state.task.optimizer_fn or config.optim.schedule in shared_keys.ENDING_SCHEDULES
+    ):
         log.warning("The rate's schedule still ends at step %d. To stretch it, set optim.horizon.", horizon)
 
 

@@ -80,6 +80,7 @@ def adopt(
     directory: Path, tensors: Mapping[str, Tensor], meta: Mapping[str, Any], like: TrainState
 ) -> TrainState:
     """`like` with the tensors that were read from `directory`."""
+    tensors, meta = with_mutable_weights(directory, tensors, meta, like)
     changing = {name: tensor for name, tensor in tensors.items() if not name.startswith(FROZEN)}
     group = like.settings.parallel
     if group.size > 1:
@@ -90,6 +91,28 @@ def adopt(
     state = state_tree.with_tensors(gather_state(like), changing, f"The checkpoint {directory}")
     state = state.replace(frozen=frozen_weights(directory, tensors, meta, like.frozen))
     return shard_state(state) if group.sharded else state
+
+
+def with_mutable_weights(
+    directory: Path, tensors: Mapping[str, Tensor], meta: Mapping[str, Any], like: TrainState
+) -> tuple[Mapping[str, Tensor], Mapping[str, Any]]:
+    """Moves the weights that were stored as frozen, and that `Task.mutable` now names, to the buffers."""
+    mutable = patterns.as_patterns(like.task.mutable)
+    names = [name for name in meta["frozen"] if name in like.buffers and patterns.matches(name, mutable)]
+    if not names:
+        return tensors, meta
+    weights = frozen_weights(
+        directory,
+        tensors,
+        {**meta, "frozen": {n: meta["frozen"][n] for n in names}},
+        {n: like.buffers[n] for n in names},
+    )
+    fields = ("buffers", "ema") if like.ema else ("buffers",)
+    moved = {f"{field}.{name}": weight for field in fields for name, weight in weights.items()}
+    return {**tensors, **moved}, {
+        **meta,
+        "frozen": {n: v for n, v in meta["frozen"].items() if n not in names},
+    }
 
 
 def describe_frozen(state: TrainState) -> dict[str, Any]:
