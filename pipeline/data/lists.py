@@ -31,13 +31,8 @@ def layout_folder(root: Path, holds_data: Callable[[Path], object]) -> Path:
     return inner[0] if len(inner) == 1 else root
 
 
-def list_suffixes(annotations: Iterable[Path], root: Path) -> Collection[str]:
-    """Beside annotation files that are named after their splits, a table is another export, and no list."""
-    return (".txt",) if any(role_of(path, root) for path in annotations) else TABLE_SUFFIXES
-
-
 def find_lists(
-    root: Path, folders: Iterable[Path | None], suffixes: Collection[str], *, plain_names: bool = False
+    root: Path, folders: Sequence[Path | None], suffixes: Collection[str], *, plain_names: bool = False
 ) -> list[Path]:
     """The lists in the first of `folders` that has any, or else those beside `root` that start with its name.
 
@@ -54,9 +49,16 @@ def find_lists(
         return []
 
 
+def find_image_lists(root: Path, folders: Sequence[Path | None], annotations: Iterable[Path]) -> list[Path]:
+    """Text files, or else tables. Beside annotations named after their splits, a table is no list."""
+    lists = find_lists(root, folders, [".txt"], plain_names=True)
+    if lists or any(role_of(path, root) for path in annotations):
+        return lists
+    return find_lists(root, folders, TABLE_SUFFIXES, plain_names=True)
+
+
 def _lists_in(folder: Path, suffixes: Collection[str]) -> list[Path]:
-    found = [path for path in list_files(folder, suffixes) if split_of(path.stem) or is_trainval(path.stem)]
-    return [path for path in found if path.suffix.lower() == ".txt"] or found
+    return [path for path in list_files(folder, suffixes) if split_of(path.stem) or is_trainval(path.stem)]
 
 
 def listed_items(

@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.data.division import Contents, divide, own_splits
 from pipeline.data.files import find_path, folded, portable
-from pipeline.data.lists import find_lists, is_list, layout_folder, list_suffixes, listed_items
+from pipeline.data.lists import find_image_lists, is_list, layout_folder, listed_items
 from pipeline.data.lookup import Names
 from pipeline.data.records import Tally
 from pipeline.data.splits import (
@@ -70,7 +70,7 @@ def read_corpus(root: Path, data: Any, trained: Sequence[Category], tally: Tally
     chosen, lists = named, []
     if not whole and name != "yolo":  # Its YAML file gives the splits.
         places = [find_path(inner, place) for place in ("ImageSets/Main", "ImageSets", "splits")]
-        lists = find_lists(root, [*places, inner, root], list_suffixes(files, folder), plain_names=True)
+        lists = find_image_lists(root, [*places, inner, root], files)
         chosen = in_order(split_files(folder, data, lists) | split_files(folder, data, files))
         if data["format"] == "auto" and all(role_of(path, folder) for path in files):
             for other in [other for other in found if other not in (name, "yolo")]:

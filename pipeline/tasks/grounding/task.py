@@ -74,6 +74,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         score_fn=metrics.score_fn,
         summarize_fn=partial(metrics.summarize_fn, categories=data.categories),
         headline=["AP", "AP50", "AR@100", "recall@1"],
+        units="Scores run from 0 to 1.",
         predict_fn=partial(inference.predict_fn, categories=data.categories, folder=data.image_folder),
         entries_fn=inference.entries_fn,
         draw_fn=partial(drawing.draw_fn, categories=data.categories, min_score=config.predict.picture_score),

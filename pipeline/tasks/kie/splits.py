@@ -72,8 +72,8 @@ def find_unlabelled(path: Path, data: Any) -> list[Entry]:
 def read_splits(root: Path, data: Any, tally: Tally) -> Splits:
     """The splits that lists or folders define. With no training list, all the rest is for training."""
     inner = layout_folder(root, _holds_documents)
-    folders = [] if _box_folder(inner) else _split_folders(inner)
-    lists = [] if folders else find_lists(root, [inner, root], TABLE_SUFFIXES)
+    lists = find_lists(root, [inner, root], TABLE_SUFFIXES) if _box_folder(inner) else []
+    folders = [] if lists else _split_folders(inner)
     select = functools.partial(_select, root, data, tally)
     chosen = split_files(root, data, lists or folders)
     joint = [folder for folder in folders if is_trainval(folder.name)]

@@ -56,6 +56,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         summarize_fn=partial(metrics.summarize_fn, entities=entities),
         baselines={"gold tags": inference.gold_baseline},
         headline=["string_f1", "overall-mEF"] if has_keys else ["overall-mEF"],
+        units="Scores run from 0 to 1.",
         predict_fn=partial(inference.predict_fn, reader=reader),
         draw_fn=partial(drawing.draw_fn, entities=entities),
         files_fn=text_output.files_fn if config.predict.pick_text else None,

@@ -75,7 +75,9 @@ class Source:
 
     @functools.cached_property
     def _lists(self) -> list[Path]:
-        return find_lists(self.root, [self.root], TABLE_SUFFIXES)
+        texts = find_lists(self.root, [self.root], [".txt"])
+        # A table such as val_metrics.csv is no list.
+        return texts or find_lists(self.root, [self.root], TABLE_SUFFIXES, plain_names=True)
 
     def everything(self) -> list[Segment]:
         if self.format == NUSCENES:

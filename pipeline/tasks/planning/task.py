@@ -57,6 +57,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         summarize_fn=metrics.summarize_fn,
         baselines=baselines,
         headline=metrics.HEADLINE,
+        units="Errors are in metres (l2_dist in square metres). AP and cls_acc run from 0 to 1.",
         predict_fn=partial(inference.predict_fn, seconds=data.seconds),
         draw_fn=partial(drawing.draw_fn, view=view),
         files_fn=files_fn if config.predict.video else None,

@@ -12,7 +12,7 @@ import numpy as np
 from pipeline.data import records
 from pipeline.data.division import Contents, divide
 from pipeline.data.files import children, find_path, portable
-from pipeline.data.lists import find_lists, is_list, layout_folder, list_suffixes, listed_items
+from pipeline.data.lists import find_image_lists, is_list, layout_folder, listed_items
 from pipeline.data.lookup import Names
 from pipeline.data.records import Tally
 from pipeline.data.splits import (
@@ -48,11 +48,8 @@ def read_corpus(root: Path, data: Any, tally: Tally) -> Corpus:
     if (detected := detect(inner)) is None:
         raise formats.unrecognised(root, data.format)
     name, files = detected
-    suffixes = list_suffixes(files, folder)
     places = ([inner, root], [find_path(inner, "splits")])
-    lists = list(
-        {path: None for group in places for path in find_lists(root, group, suffixes, plain_names=True)}
-    )
+    lists = list(dict.fromkeys(path for group in places for path in find_image_lists(root, group, files)))
     # An annotation file that is named after a split wins over a list of that name.
     chosen = split_files(folder, data, lists) | split_files(folder, data, files)
     format_of = dict.fromkeys(files, name)

@@ -75,6 +75,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         summarize_fn=scorer.summarize,
         baselines={"frequency": inference.frequency_baseline},
         headline=["F1", "R@50", "mR@50"],
+        units="Scores run from 0 to 1.",
         predict_fn=partial(inference.predict_fn, vocabulary=data.vocabulary, top_k=config.predict.top_k),
         draw_fn=partial(drawing.draw_fn, vocabulary=data.vocabulary),
         assets=assets,

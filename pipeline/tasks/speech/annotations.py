@@ -110,15 +110,13 @@ class AnnotationReader:
     def _record(self, record: Any, format: str, folder: Path, where: str, labelled: bool) -> Utterance:
         with located(where):
             path_field, text_field = self._fields(records.mapping(record, "the record"), format)
-            asked = "q" if format == "table" else "Q"
+            asked = "q" if format == "table" else "Q"  # A table's headings are in lower case.
             first, more = records.field(record, path_field), record.get("expand_wav") or []
             more = [more] if isinstance(more, str) else records.sequence(more, "'expand_wav'")
             names = (_name(first, repr(path_field)), *(_name(name, "each of 'expand_wav'") for name in more))
             files = tuple(self._find(name, folder) for name in names)
-            task, question, subset = (
-                "" if record.get(key) is None else clean_text(record[key], repr(key))
-                for key in ("task", asked, None if format == formats.SALMONN else "split")
-            )
+            task, question = _optional_text(record, "task"), _optional_text(record, asked)
+            subset = "" if format == formats.SALMONN else _optional_text(record, "split")
             text = clean_text(records.field(record, text_field), repr(text_field)) if labelled else None
             samples, read = self._length(files), {path_field, text_field, asked, *_FIELDS}
             part = None
@@ -216,6 +214,10 @@ def clean_text(value: Any, name: str) -> str:
     except UnicodeEncodeError:  # A command line in another encoding.
         raise InputError(f"{name} is not UTF-8 text: {reprlib.repr(text)}.") from None
     return text
+
+
+def _optional_text(record: dict[str, Any], key: str) -> str:
+    return "" if record.get(key) is None else clean_text(record[key], repr(key))
 
 
 def _name(value: Any, what: str) -> str:

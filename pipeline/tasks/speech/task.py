@@ -72,6 +72,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
             "usual answer": partial(inference.usual_answer_baseline, answers=answers, speller=speller)
         },
         headline=["loss", "token_accuracy", "wer", "exact"],
+        units="Scores run from 0 to 1. The loss and wer can be higher.",
         predict_fn=partial(inference.predict_fn, speller=speller, max_samples=framing.max_samples),
         draw_fn=drawing.draw_fn,
         show_fn=drawing.show_fn,

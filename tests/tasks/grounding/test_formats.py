@@ -68,6 +68,13 @@ def test_yolos_paths_may_be_roboflows_lists_or_another_machines(tmp_path, descri
     assert named_boxes(load(tmp_path)) == SCENES
 
 
+def test_roboflows_paths_stay_inside_the_export(tmp_path):
+    write_yolo(tmp_path / "pets")
+    write_images(tmp_path / "images/train", ["other.png"])
+    replace_in(tmp_path / "pets/data.yaml", "images/train", "../images/train")
+    assert named_boxes(load(tmp_path / "pets")) == SCENES
+
+
 def test_yolos_polygons_keypoints_and_stray_files(tmp_path):
     write_yolo(tmp_path)
     replace_in(tmp_path / "data.yaml", "cat", "no")

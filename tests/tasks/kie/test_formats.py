@@ -158,6 +158,12 @@ def test_an_answer_is_right_however_its_accents_and_spaces_are_encoded():
     )
 
 
+def test_lists_may_differ_in_kind(root, demo_root):
+    (root / "val_samples_list.csv").unlink()
+    (root / "val.txt").write_text("val0000\nval0001\n")
+    assert digest(load(root)) == digest(load(demo_root))
+
+
 def test_lists_may_lie_beside_the_folder_and_copies_are_reported(root, demo_root, tmp_path):
     for path in root.glob("*.csv"):
         path.rename(tmp_path / path.name)

@@ -81,8 +81,9 @@ class _Images:
     def _find(self, name: str, folder: Path) -> Path | None:
         finder = self._finder
         under_base = [f"{self._base}/{name}"] if self._base and folder == self._folder else []
-        found = finder.find(folder, *under_base, name) or finder.find(self._folder, name)
-        found = found or finder.find(self._folder, name.removeprefix("../"))
+        # Roboflow's ../train/images lies inside the folder, though another data set's may lie beside it.
+        found = finder.find(self._folder, name.removeprefix("../")) if name.startswith("../") else None
+        found = found or finder.find(folder, *under_base, name) or finder.find(self._folder, name)
         found = found or finder.find_moved(self._folder, name)
         return Path(os.path.normpath(found)) if found else None
 
