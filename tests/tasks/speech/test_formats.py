@@ -123,6 +123,6 @@ def test_no_other_table_stands_in_for_a_training_table_without_texts(tmp_path):
 def test_librispeechs_folders_hold_what_the_annotation_files_do(shared):
     def contents(**changes):
         splits = load(shared / "data/speech/librispeech", **changes).splits
-        return sorted((one.id, one.samples, one.text.lower()) for part in splits.values() for one in part)
+        return sorted((one.id, one.samples, one.text) for part in splits.values() for one in part)
 
-    assert contents(data__format="librispeech") == contents()
+    assert contents(data__format="librispeech") == [(*one[:2], one[2].upper()) for one in contents()]
