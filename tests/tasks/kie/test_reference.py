@@ -10,7 +10,8 @@ import torch
 from pipeline.data.padding import pad_to
 from pipeline.data.records import Tally
 from pipeline.nn.crf import CRF
-from pipeline.tasks.kie import formats, geometry, metrics
+from pipeline.tasks.kie import geometry, metrics
+from pipeline.tasks.kie.box_files import read_box_file
 from pipeline.tasks.kie.documents import Document, cut_texts, in_reading_order
 from pipeline.tasks.kie.graph import Graph
 from pipeline.tasks.kie.tagging import TAGGINGS, Tagger
@@ -34,7 +35,7 @@ def assert_matches(actual, wanted):
 
 
 def read(path, keys=None):
-    boxes = formats.split_types(formats.read_boxes(path, "pick", Tally()), path, Tally())
+    boxes = read_box_file(path, "pick", Tally()).boxes(True, Tally())
     return in_reading_order(Document(path.stem, path, boxes, None, keys), "centre")
 
 
