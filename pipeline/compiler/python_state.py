@@ -253,8 +253,9 @@ class PythonState:
         attributes = getattr(value, "__dict__", None)
         if issubclass(kind, nn.Module):
             for part in ("_modules", "_parameters", "_buffers"):
-                if self._is_new(id(vars(value)[part]), None):
-                    self._dict(path, vars(value)[part], lambda key: f"{path}.{key}")
+                members = vars(value).get(part)  # A TorchScript module keeps them in C++.
+                if isinstance(members, dict) and self._is_new(id(members), None):
+                    self._dict(path, members, lambda key: f"{path}.{key}")
         if type(attributes) is dict:
             self._dict(path, attributes, lambda key: f"{path}.{key}")
         for base in filter(_is_users, kind.__mro__):

@@ -4,25 +4,13 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from pipeline.core import modes, patterns
 from pipeline.core.errors import InputError
-
-
-class _Host(nn.Module):
-    """Lets one `functional_call` cover any function of the model, a backward pass included."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, fn: Callable[..., Any], *args: Any) -> Any:
-        return fn(self.model, *args)
 
 
 @dataclass(frozen=True)
@@ -30,24 +18,37 @@ class Binding:
     """Where each named weight goes in a module, and which submodules train."""
 
     modules: tuple[nn.Module, ...]
+    """The model and all its submodules."""
     train_flags: tuple[bool, ...]
-    slots: tuple[tuple[str, str], ...]
-    """(path from the host, name in the state). Tied weights have one name and several paths."""
+    slots: tuple[tuple[nn.Module, str, str, str], ...]
+    """(module, "_parameters" or "_buffers", key there, name in the state). A tied weight has several."""
     frozen_names: frozenset[str]
     parameter_names: frozenset[str]
     recurrent_names: frozenset[str]
     """The weights of recurrent layers, which cuDNN moves into one block of memory."""
-    host: _Host = field(compare=False)
+
+    @property
+    def model(self) -> nn.Module:
+        return self.modules[0]
 
     def call(
         self, weights: dict[str, Tensor], fn: Callable[..., Any], *args: Any, train: bool
     ) -> tuple[Any, dict[str, Tensor]]:
         """`fn(model, *args)`, and the tensors that the model assigned in place of the given ones."""
-        placed = {path: weights[name] for path, name in self.slots}
-        with self._mode(train):
-            result = torch.func.functional_call(self.host, placed, (fn, *args), tie_weights=False)
-        assigned = {name: placed[path] for path, name in self.slots if placed[path] is not weights[name]}
-        return result, assigned
+        # torch.func.functional_call does the same, but looks every path up anew at each call.
+        places = [(getattr(module, table), key, name) for module, table, key, name in self.slots]
+        originals = [table[key] for table, key, _ in places]
+        try:
+            for table, key, name in places:
+                table[key] = weights[name]
+            with self._mode(train):
+                result = fn(self.model, *args)
+            return result, {
+                name: table[key] for table, key, name in places if table[key] is not weights[name]
+            }
+        finally:
+            for (table, key, _), original in zip(places, originals, strict=True):
+                table[key] = original
 
     @contextlib.contextmanager
     def _mode(self, train: bool) -> Iterator[None]:
@@ -88,17 +89,18 @@ def bind(model: nn.Module, freeze: Sequence[str]) -> Binding:
             )
     name_of = {id(weight): name for name, weight in weights.items()}
     slots = tuple(
-        (path, name_of[id(weight)])
-        for prefix, module in model.named_modules(prefix="model")
-        for members in (module.named_parameters, module.named_buffers)
-        for path, weight in members(prefix, recurse=False, remove_duplicate=False)
+        (module, table, key, name_of[id(weight)])
+        for module in model.modules()
+        for table in ("_parameters", "_buffers")
+        for key, weight in getattr(module, table).items()
+        if weight is not None
     )
     frozen = select(model, freeze, "freeze")
     modules = tuple(model.modules())
     layers = [module for module in modules if isinstance(module, nn.RNNBase)]
     recurrent = frozenset(name_of[id(weight)] for layer in layers for weight in layer.parameters())
     parameters = frozenset(dict(model.named_parameters()))
-    binding = Binding(modules, _train_flags(model), slots, frozen, parameters, recurrent, _Host(model))
+    binding = Binding(modules, _train_flags(model), slots, frozen, parameters, recurrent)
     binding = with_parts_in_eval_mode(binding, frozenset())
     _warn_of_pretrained_parts_in_eval_mode(binding)
     return binding
@@ -106,7 +108,7 @@ def bind(model: nn.Module, freeze: Sequence[str]) -> Binding:
 
 def with_parts_in_eval_mode(binding: Binding, held: frozenset[str]) -> Binding:
     """The binding in which a module is in eval mode if all of its parameters are frozen or in `held`."""
-    model, names = binding.host.model, held | binding.frozen_names
+    model, names = binding.model, held | binding.frozen_names
     weights = {**dict(model.named_parameters()), **dict(model.named_buffers())}
     still = {id(weights[name]) for name in names}
     flags = dict(zip(binding.modules, binding.train_flags, strict=True))
@@ -143,7 +145,7 @@ def _train_flags(model: nn.Module) -> tuple[bool, ...]:
 
 def _warn_of_pretrained_parts_in_eval_mode(binding: Binding) -> None:
     """`from_pretrained` returns a model in eval mode, which is seldom what its user chose for training."""
-    model = binding.host.model
+    model = binding.model
     for path, module in model.named_modules() if model.training else ():
         if hasattr(type(module), "from_pretrained") and not any(part.training for part in module.modules()):
             named = module.named_parameters(path)

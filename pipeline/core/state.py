@@ -63,8 +63,13 @@ class TrainState:
     settings: StepSettings
 
     def replace(self, **changes: Any) -> "TrainState":
+        """A state with these fields changed, which shares all others with this one."""
         self.require_live()
-        return dataclasses.replace(self, **changes)
+        if not changes.keys() <= vars(self).keys():
+            raise TypeError(f"A TrainState has no field {min(changes.keys() - vars(self).keys())!r}.")
+        new = object.__new__(type(self))  # Each step gets here, and dataclasses.replace is slow.
+        vars(new).update(vars(self), **changes)
+        return new
 
     def with_hyperparams(self, **values: float) -> "TrainState":
         """Sets `learning_rate`, `lr_scale`, `weight_decay`, `clip_norm` or `ema_rate`; nothing recompiles."""

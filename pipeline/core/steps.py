@@ -76,7 +76,7 @@ def make_step(grads_fn: Callable[[TrainState, Batch], tuple[Grads, Aux]]) -> Ste
     return step
 
 
-def one_step(step_fn: Step) -> Step:
+def one_step(step_fn: Callable[[TrainState, Batch], Any]) -> Step:
     """`step_fn` as the training loop runs it: one call is one step, however many updates it makes.
 
     During the call `state.step` stands still, and each update is followed by new random draws. After it,

@@ -23,7 +23,7 @@ def first_steps(
     binding: Binding, unfreeze_at: Mapping[str, int], trainable: Collection[str]
 ) -> dict[str, int]:
     """The step from which each late parameter trains. The first matching pattern wins."""
-    aliases = weight_aliases(binding.host.model)
+    aliases = weight_aliases(binding.model)
     patterns.require_matches(unfreeze_at, aliases, "unfreeze_at")
     starts: dict[str, int] = {}
     for pattern, step in unfreeze_at.items():

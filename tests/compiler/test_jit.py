@@ -283,8 +283,20 @@ def test_strings_and_a_tokenizers_output_pass_through_one_graph():
 def test_batchnorm_after_a_transpose_runs_as_a_traced_graph():
     torch.manual_seed(0)
     model = torch.nn.ModuleList([torch.nn.Linear(4, 6), torch.nn.BatchNorm1d(6)])
-    task = pipeline.Task(model, lambda model, x: model[1](model[0](x).transpose(1, 2)).tanh().square().mean())
+    task = pipeline.Task(
+        model, lambda model, x: model[1](model[0](x).transpose(1, 2)).relu().mean(2).square().mean()
+    )
     state, x = pipeline.init_state(task, optim.sgd(0.1)), torch.randn(3, 5, 4)
     step = pipeline.jit(pipeline.train_step, backend="fx")
     assert_close(step(state, x), pipeline.train_step(state, x))
+    assert step.num_graphs == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_torchscript_module_is_traced():
+    state = pipeline.init_state(
+        pipeline.Task(torch.jit.script(mlp(batchnorm=True)), classify), optim.sgd(0.1)
+    )
+    step = pipeline.jit(pipeline.train_step, backend="fx")
+    assert_close(step(state, make_batch()), pipeline.train_step(state, make_batch()))
     assert step.num_graphs == 1
