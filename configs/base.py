@@ -33,6 +33,9 @@ def get_config() -> ConfigDict:
     config.init_exclude = ()
     config.init_renames = ()  # Of "this model's name:its name in the source".
     config.init_part = ""  # Where in the source the weights are, such as "ema".
+    config.init_converter = placeholder(object)  # A function that restates another project's weights.
+    config.init_keep = ()  # Keys that keep their values, whatever the source needs.
+    config.weight_keys = ()  # Keys whose values go with the weights to whatever starts from them.
 
     config.data = data = ConfigDict()
     data.root = ""

@@ -25,6 +25,7 @@ _EXPORTS = {
     "pipeline.interop.jax.functions": ("as_jax",),
     "pipeline.interop.jax.step": ("as_jax_step",),
     "pipeline.interop.jax.lowering.registry": ("register_jax_rule",),
+    "pipeline.interop.converting": ("Converted",),
     "pipeline.run.store.warm_start": ("load_weights",),
     "pipeline.run.processes.launch": ("init_distributed",),
     "pipeline.run.store.storage": ("restore", "save"),

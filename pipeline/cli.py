@@ -151,7 +151,7 @@ def take_overrides(arguments: Sequence[str]) -> tuple[list[tuple[str, str | None
 
 def resolve_config(command: Command) -> "ConfigDict":
     from pipeline.run.config import config_files
-    from pipeline.run.store import records
+    from pipeline.run.store import records, source_settings
     from pipeline.run.store.rundir import RunDir
 
     config = config_files.load_config(command.config) if command.config else None
@@ -161,7 +161,9 @@ def resolve_config(command: Command) -> "ConfigDict":
         config = records.stored_config(command.workdir)
     elif command.workdir and "workdir" in MODES[command.mode][0]:
         config = records.stored_config(command.workdir, config)
-        if starting := [key for key, _ in command.overrides if key.startswith("init_")]:
+        if starting := [
+            key for key, _ in command.overrides if key.startswith("init_") and key != "init_keep"
+        ]:
             raise InputError(
                 f"--config.{starting[0]} has no effect on the weights in --workdir. To score other "
                 "weights, use --mode=eval with --config in place of --workdir."
@@ -171,7 +173,7 @@ def resolve_config(command: Command) -> "ConfigDict":
         raise InputError(
             f"--mode={command.mode} needs --workdir, or weights in --config.init_from. See --help."
         )
-    return config
+    return source_settings.adopt(config, command.workdir, flags=[key for key, _ in command.overrides])
 
 
 def _training_flags(command: Command) -> list[str]:

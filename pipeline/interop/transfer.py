@@ -67,6 +67,9 @@ def transfer(
     source, found = _best_reading(task, source, renames)
     changes = labels.relabellings(task, source.assets)
     report = LoadReport(source.title, notes=[*source.notes, *_label_notes(task, source, changes)])
+    if source.settings:
+        needed = ", ".join(f"{key}={value}" for key, value in source.settings.items())
+        report.notes.append(f"They are made for these settings: {needed}.")
     claimed = {piece for rules in found.rules.values() for rule in rules for piece in rule.names}
     unclaimed = {entry: name for name, entry in found.entries.items() if name not in claimed}
     report.unused.extend(unclaimed)
@@ -85,7 +88,7 @@ def transfer(
         elif name in optional and not (name.endswith("num_batches_tracked") and found.present(name)):
             continue
         elif not found.present(name):
-            report.missing.append(name)
+            report.missing.extend([] if patterns.matches(name, source.optional) else [name])
         else:
             try:
                 value = _value(name, weight, source, found, axes, is_pretrained, casts)

@@ -6,7 +6,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,8 @@ class Weights:
     """Config keys, and the values that these weights need."""
     optional: Sequence[str] = ()
     """Patterns of the model's weights that the source need not have."""
+    saved: Mapping[str, Any] = field(default_factory=dict)
+    """All that `torch.save` put in the file."""
 
 
 def read(path: Path, part: str) -> Weights:
@@ -71,7 +73,8 @@ def read(path: Path, part: str) -> Weights:
         return find_weights(_read_msgpack(path), part, str(path))
     if not start.startswith((b"PK\x03\x04", b"\x80")):
         raise InputError(f"{path} is neither a safetensors file nor one that torch.save or Flax wrote.")
-    return find_weights(read_saved(path), part, str(path))
+    saved = read_saved(path)
+    return replace(find_weights(saved, part, str(path)), saved=saved)
 
 
 def write(path: Path, tensors: Mapping[str, Tensor], record: Mapping[str, Any]) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from pipeline.core.errors import InputError
 from pipeline.core.task import Task
+from pipeline.interop.converting import Converter
 from pipeline.keys import Table
 
 EXTRAS = {
@@ -36,6 +37,14 @@ def builder(name: str) -> Callable[..., Task]:
         raise InputError(
             f"The {name} task needs {package}, which comes with an extra: pip install 'purestep[{name}]'"
         ) from None
+
+
+def converter(task: object) -> Converter | None:
+    """The function with which a shipped task reads its reference project's checkpoints, if it has one."""
+    if not isinstance(task, str):
+        return None
+    builder(task)
+    return getattr(sys.modules[f"{__name__}.{task}"], "convert_weights", None)
 
 
 def key_table(task: object) -> Table:

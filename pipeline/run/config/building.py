@@ -28,6 +28,12 @@ def resolve(config: ConfigDict) -> ConfigDict:
         raise InputError(f"The config must be an ml_collections.ConfigDict, not a {type(config).__name__}.")
     config = config_files.with_defaults(copy.deepcopy(config))
     shared_keys.check_config(config)
+    if isinstance(
+        config.task, str
+    ):  # A copy of a shipped config lacks the keys that its task has gained since.
+        earlier, present = keys.earlier_values(tasks.key_table(config.task)), config_files.flatten(config)
+        with config.unlocked():
+            config.update_from_flattened_dict({key: earlier[key] for key in earlier if key not in present})
     for key, value in config_files.flatten(config).items():
         if isinstance(value, str) and key in _LOCAL_ONLY:
             local_path(value, f"config.{key}")

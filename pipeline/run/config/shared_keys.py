@@ -82,6 +82,8 @@ SHARED: keys.Table = (
         "optim.groups",
         Check("like [('encoder', 0.1), ('*.bias', 2, 0)]", lambda groups: all(map(_is_group, groups))),
     ),
+    Keys("init_converter", Check("a function", callable), Effect.NONE),
+    Keys("init_keep weight_keys", effect=Effect.NONE),
     Keys("train.steps train.epochs optim.horizon init_*", effect=Effect.START),
     Keys(
         """device deterministic log train.log_every checkpoint predict tune data.num_workers data.cache_dir

@@ -17,6 +17,8 @@ from pipeline.run.feed.loading import Feed
 from pipeline.run.logs import console
 from pipeline.run.loop.scoring import Scorer
 from pipeline.run.processes import launch
+from pipeline.run.store import source_settings
+from pipeline.run.store.rundir import RunDir
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,9 @@ class Context:
 
 
 @contextlib.contextmanager
-def run_context(config: ConfigDict) -> Iterator[Context]:
-    config = building.resolve(config)
+def run_context(config: ConfigDict, run: RunDir | None = None) -> Iterator[Context]:
+    """`run` is the one that is opened or continued, if it is known."""
+    config = source_settings.adopt(building.resolve(config), run.path if run else None)
     group, device = launch.init_distributed(config.device, config.parallel.timeout_seconds)
     with (
         console.console_logging(config.log.verbosity, is_main=group.is_main) as log_to,

@@ -45,7 +45,7 @@ def evaluate(
         raise InputError(
             f"--output={folder} is a run directory, whose own results.json would be lost. Name another."
         )
-    with run_context(config) as context:
+    with run_context(config, run) as context:
         request = Request("eval", data=local_path(data, "--data") if data else None, split=split)
         state = opening.open_weights(context, run, str(checkpoint), request)
         names = building.split_names(state.task, split)

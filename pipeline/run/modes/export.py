@@ -16,7 +16,7 @@ from pipeline.run.config.paths import PathLike
 from pipeline.run.modes import opening
 from pipeline.run.modes.context import run_context
 from pipeline.run.processes import exchange
-from pipeline.run.store import records
+from pipeline.run.store import records, weight_sources
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def export(
     output = opening.output_path(output, ".safetensors")
     config = copy.deepcopy(config)
     config.device = "cpu"  # A run that was trained on a GPU exports without one.
-    with run_context(config) as context:
+    with run_context(config, run) as context:
         state = opening.open_state(context, run, str(checkpoint), Request("export"))
         ema = context.scorer.ema
         tensors = apply_model(state, lambda model: model.state_dict(), ema=ema)
@@ -54,6 +54,7 @@ def export(
             "step": int(state.step),
             "weights": "ema" if ema else "raw",
             "assets": records.read_assets(run),
+            "settings": weight_sources.carried_settings(identity.to_json(context.config)),
         }
         opening.say_if_replacing(output)
         exchange.on_main(context.group, lambda: weight_files.write(output, tensors, record))

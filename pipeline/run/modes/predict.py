@@ -49,7 +49,7 @@ def predict(
     """
     config, run = opening.choose_source(config, workdir)
     folder = local_path(output, "--output") if output else (run or RunDir(RUNS)).predictions
-    with run_context(config) as context:
+    with run_context(config, run) as context:
         request = Request("predict", data=local_path(data, "--data") if data else None)
         state = opening.open_weights(context, run, str(checkpoint), request)
         if state.task.predict_fn is None or "predict" not in state.task.splits:

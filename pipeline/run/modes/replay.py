@@ -75,7 +75,7 @@ def replay(config: ConfigDict, workdir: Path) -> list[str]:
     files = sorted(folder.glob("batch_*.safetensors"), key=lambda path: int(path.stem.partition("_")[2]))
     if not files:
         raise InputError(f"{workdir} has no dump: a run leaves one when it stops after guard.max_bad_steps.")
-    with run_context(config) as context:
+    with run_context(config, run) as context:
         config = context.config
         task = context.build_task(Request("train"))
         optimizer = solver.optimizer_for(

@@ -58,7 +58,7 @@ def train(
     named = RunDir(local_path(workdir, "--workdir")) if workdir else None
     with (
         signals.deferred(),
-        run_context(config) as context,
+        run_context(config, named) as context,
         _explaining_stops(context),
         contextlib.ExitStack() as owned,
     ):

@@ -8,10 +8,11 @@ from pathlib import Path
 from ml_collections import ConfigDict
 from torch import Tensor, nn
 
+from pipeline import tasks
 from pipeline.core import patterns
 from pipeline.core.errors import InputError
 from pipeline.core.task import Task
-from pipeline.interop import transfer
+from pipeline.interop import converting, transfer
 from pipeline.interop.transfer import LoadReport
 from pipeline.interop.weight_files import Weights
 from pipeline.run.store import orbax_io, weight_sources
@@ -47,8 +48,11 @@ def load_weights(
 
 
 def read_source(config: ConfigDict) -> Weights:
+    """The weights that `config.init_from` names, converted if they are another project's."""
+    converter = config.init_converter or tasks.converter(config.task)
     try:
-        return weight_sources.read_weights(Path(config.init_from).expanduser(), config.init_part)
+        source = weight_sources.read_weights(Path(config.init_from).expanduser(), config.init_part)
+        return converting.convert(source, converter, config) if converter and not source.task else source
     except InputError as error:
         raise InputError(f"config.init_from: {error}") from error
 

@@ -1,13 +1,16 @@
 """Finds and reads the weights that a path names: a run, a checkpoint, an Orbax tree or a file."""
 
+import contextlib
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pipeline.core.errors import InputError, listed
 from pipeline.interop import weight_files
 from pipeline.interop.weight_files import Weights
-from pipeline.run.store import checkpoints, json_files, orbax_io, records, storage
+from pipeline.run.config import config_files
+from pipeline.run.store import checkpoints, orbax_io, records, storage
 from pipeline.run.store.checkpoints import Checkpoint
 from pipeline.run.store.rundir import RunDir
 
@@ -19,14 +22,34 @@ def read_weights(path: Path, part: str) -> Weights:
         return weight_files.read(path, part)
     if not path.is_dir():
         raise InputError(f"There are no weights at {path}: it does not exist.")
-    if path.name in ("state", "checkpoints") and _is_ours(path.parent):
-        path = path.parent
+    path = _whole(path)
     if not _is_ours(path):
         return _from_orbax(path, part)
     checkpoint = checkpoints.find(RunDir(path), "best") if _is_run(path) else checkpoints.read(path)
     if checkpoint is None:
         raise InputError(f"{path} has no good checkpoint yet.")
     return _from_checkpoint(checkpoint, part)
+
+
+def run_config(path: Path) -> Mapping[str, Any] | None:
+    """The stored config of the run that `path` is, or is a checkpoint of."""
+    path = _whole(path)
+    run = RunDir(path) if _is_run(path) else _run_around(path)
+    if run is None or not path.is_dir():
+        return None
+    with contextlib.suppress(InputError):  # Its weights can be read without its config.
+        return records.read_record(run)["config"]
+    return None
+
+
+def carried_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that a stored config has for its `weight_keys`."""
+    values = config_files.flatten(stored)
+    return {key: values[key] for key in stored.get("weight_keys", ()) if key in values}
+
+
+def _whole(path: Path) -> Path:
+    return path.parent if path.name in ("state", "checkpoints") and _is_ours(path.parent) else path
 
 
 def _is_run(path: Path) -> bool:
@@ -71,9 +94,12 @@ def _from_checkpoint(checkpoint: Checkpoint, part: str) -> Weights:
     )
     if (run := _run_around(checkpoint.path)) is None:
         return weights
-    record = json_files.read_if_whole(run.config) or checkpoint.meta.get("run", {})
+    stored = run_config(run.path) or {}
     return dataclasses.replace(
-        weights, task=record.get("config", {}).get("task", ""), assets=records.read_assets(run)
+        weights,
+        task=stored.get("task", ""),
+        assets=records.read_assets(run),
+        settings=carried_settings(stored),
     )
 
 

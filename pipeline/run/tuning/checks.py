@@ -15,6 +15,7 @@ from pipeline.data.padding import batch_plan
 from pipeline.run.config import building, config_files, identity
 from pipeline.run.loop import allocator, monitor, solver
 from pipeline.run.processes import launch
+from pipeline.run.store import source_settings
 from pipeline.run.tuning import overrides, running, sampling
 from pipeline.run.tuning.space import Dimension, Point, Space
 
@@ -122,6 +123,7 @@ class _Judge:
         changes = self._space.changes(point)
         try:
             config = building.resolve(overrides.trial_config(self._config, changes))
+            config = source_settings.adopt(config, flags=changes)
             _check_epoch(config)
             solver.check_batch_size(batch_plan(config), self._task)
         except InputError as error:

@@ -22,7 +22,7 @@ from pipeline.run.config.data_identity import DataIdentity
 from pipeline.run.config.paths import local_path
 from pipeline.run.logs import console
 from pipeline.run.processes import signals
-from pipeline.run.store import json_files
+from pipeline.run.store import json_files, source_settings
 from pipeline.run.store.claiming import RUNS
 from pipeline.run.store.rundir import RunDir
 from pipeline.run.tuning import checks, optuna_engine, outputs, overrides, plots, ray_start, sampling
@@ -56,7 +56,7 @@ def tune(
         RunError: Every trial failed, or the disk is full.
         SystemExit: With status 75, on SIGTERM, SIGINT or SIGUSR1.
     """
-    config = building.resolve(config)
+    config = source_settings.adopt(building.resolve(config))
     checks.check_settings(config)
     space = read_space(config)
     checks.check_keys(config, space)
