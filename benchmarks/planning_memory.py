@@ -53,7 +53,12 @@ def copy_drive(drive: Path, root: Path, count: int) -> None:
 def measure(root: Path, cache: Path) -> float:
     config: Any = get_config("full")
     config.data.update(
-        root=str(root), val="none", cache_dir=str(cache), cache_gb=2.0, num_workers=WORKERS.value
+        root=str(root),
+        val="none",
+        batch_size=6,
+        cache_dir=str(cache),
+        cache_gb=2.0,
+        num_workers=WORKERS.value,
     )
     config.model.update(backbone="test_resnet", backbone_weights="random", hidden_dim=8, head_dim=8)
     before, samples, done = megabytes(), [], threading.Event()

@@ -2,7 +2,7 @@
 
 python main.py --config=configs/kie.py                                  generated receipts, no download
 python main.py --config=configs/kie.py:small --config.data.root=PATH    real data on a laptop's CPU
-python main.py --config=configs/kie.py:full --config.data.root=PATH     the published model, for a GPU
+python main.py --config=configs/kie.py:full --config.data.root=PATH     the published model, for GPUs
 """
 
 from ml_collections import ConfigDict
@@ -18,6 +18,7 @@ def get_config(preset: str = "demo") -> ConfigDict:
 def _full() -> ConfigDict:
     config = base_config()
     config.task = "kie"
+    config.weight_keys = ("model.pick_resnet",)
 
     data = config.data
     data.images = "auto"  # Or a folder.
@@ -35,7 +36,7 @@ def _full() -> ConfigDict:
     data.word_dropout = 0.0
     data.box_jitter = 0.0
     data.buckets = 3  # Batch shapes, each of which is compiled once.
-    data.batch_size = 4
+    data.batch_size = 16  # 4 on each of 4 GPUs.
     data.eval_batch_size = 4
     data.num_workers = 4
 
@@ -43,6 +44,7 @@ def _full() -> ConfigDict:
     model.backbone = "resnet50"  # A timm name, or "none" to read no pixels.
     model.backbone_weights = "random"  # Or "pretrained".
     model.fine_stem = True  # A 3x3 stem of stride 1, which halves a ResNet's stride.
+    model.pick_resnet = True  # A random ResNet pools, strides and starts like the reference's.
     model.image_width = 480
     model.image_height = 960
     model.roi_channels = 512
@@ -67,9 +69,10 @@ def _full() -> ConfigDict:
     model.layout_features = False
     model.iob_prior = False
 
-    config.train.epochs = 100.0
+    config.train.update(epochs=100.0, eval_every=50)
+    config.parallel.sync_batchnorm = True
     config.optim.update(name="amsgrad", lr=1e-4, schedule="step", step_epochs=30.0, gamma=0.1)
-    config.monitor.update(metric="overall-mEF", mode="max", patience=40)
+    config.monitor.update(metric="overall-mEF", mode="max")
     config.predict.constrained = True
     config.predict.min_confidence = 0.02
     config.predict.pick_text = False
@@ -85,15 +88,19 @@ def _full() -> ConfigDict:
 
 def _small() -> ConfigDict:
     config = _full()
-    config.data.update(num_workers=0, buckets=4, char_dropout=0.1, word_dropout=0.2, box_jitter=0.05)
-    config.model.update(backbone="none", fine_stem=False, image_width=192, image_height=384)
+    config.data.update(batch_size=4, num_workers=0, buckets=4)
+    config.data.update(char_dropout=0.1, word_dropout=0.2, box_jitter=0.05)
+    config.model.update(
+        backbone="none", fine_stem=False, pick_resnet=False, image_width=192, image_height=384
+    )
     config.model.update(roi_channels=16, pooler_resolution=2)
     config.model.update(hidden_dim=64, ffn_dim=128, encoder_layers=1, learning_dim=8, graph_dim=32)
     config.model.update(lstm_dim=64, fold_case=True, max_words=5000, layout_features=True, iob_prior=True)
-    config.train.update(epochs=12.0, eval_every_epochs=2.0, log_every=100)
+    config.train.update(epochs=12.0, eval_every=0, eval_every_epochs=2.0, log_every=100)
+    config.parallel.sync_batchnorm = False
     config.optim.update(name="adamw", lr=5e-3, weight_decay=0.05, clip_norm=10.0)
     config.optim.update(schedule="cosine", warmup_steps=50)
-    config.monitor.update(metric="string_f1", patience=0)
+    config.monitor.metric = "string_f1"
     return config
 
 

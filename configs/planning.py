@@ -19,6 +19,7 @@ def get_config(preset: str = "demo") -> ConfigDict:
 def _full() -> ConfigDict:
     config = base_config()
     config.task = "planning"
+    config.weight_keys = ("model.static_padding",)
 
     data = config.data
     data.frame_rate = placeholder(float)  # By default, the data's own.
@@ -30,7 +31,8 @@ def _full() -> ConfigDict:
     data.skip_bad_segments = False
     data.demo_size = 0  # Generated when there is no root.
     data.demo_seconds = 20.0
-    data.update(batch_size=6, eval_batch_size=1, num_workers=4, val_fraction=0.2)
+    data.update(batch_size=48, eval_batch_size=1, num_workers=4, val_fraction=0.2)  # 6 clips on 8 GPUs.
+    data.cache_gb = 250.0  # All of comma2k19's frames.
 
     data.camera = camera = ConfigDict()
     camera.focal_length = placeholder(float)  # Pixels. By default, comma2k19's field of view.
@@ -45,6 +47,7 @@ def _full() -> ConfigDict:
     model.backbone = "tf_efficientnet_b2.aa_in1k"  # A timm name.
     model.backbone_weights = "pretrained"  # Or "random".
     model.backbone_stages = 0  # Keeps only the first few; 0 keeps all.
+    model.static_padding = True  # A tf_ backbone pads as at its pretraining size, like the reference's.
     model.batchnorm = "frame"  # Statistics of each time step, or of the whole "window".
     model.image_width = 256
     model.image_height = 128
@@ -76,10 +79,10 @@ def _full() -> ConfigDict:
 
 def _small() -> ConfigDict:
     config = _full()
-    config.data.update(clip_frames=24, window_frames=8, batch_size=4, num_workers=0)
+    config.data.update(clip_frames=24, window_frames=8, batch_size=4, num_workers=0, cache_gb=20.0)
     config.model.update(backbone="resnet18.a1_in1k", backbone_stages=3, batchnorm="window", dropout=0.0)
     config.model.update(image_width=64, image_height=32, neck_channels=8, hidden_dim=128, head_dim=512)
-    config.model.update(modes=3, start_from_labels=True)
+    config.model.update(modes=3, start_from_labels=True, static_padding=False)
     config.train.update(steps=750, eval_every=150, eval_every_epochs=0.0)
     config.optim.update(name="adamw", lr=1e-3, schedule="cosine", warmup_steps=20)
     return config

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
 from pipeline.core.errors import InputError
@@ -75,4 +76,17 @@ def _create(config: Any, pretrained: bool) -> Any:
                 "Set it to False for pretrained weights or another backbone."
             )
         net.conv1 = nn.Conv2d(3, net.conv1.out_channels, 3, padding=1, bias=False)
+    if config.pick_resnet and config.backbone_weights == "random":
+        _make_like_picks(net)
     return net
+
+
+def _make_like_picks(net: Any) -> None:
+    """PICK's ResNet pools without padding, strides in a block's first convolution, and zeroes no norm."""
+    blocks = [block for block in net.modules() if isinstance(block, BasicBlock | Bottleneck)]
+    if blocks:
+        net.maxpool = nn.MaxPool2d(3, 2, ceil_mode=True)
+    for block in blocks:
+        nn.init.ones_((block.bn3 if isinstance(block, Bottleneck) else block.bn2).weight)
+        if isinstance(block, Bottleneck):
+            block.conv1.stride, block.conv2.stride = block.conv2.stride, block.conv1.stride

@@ -42,6 +42,7 @@ KEYS: Table = (
     Keys(
         "data.char_dropout data.word_dropout data.box_jitter model.dropout predict.min_confidence", BELOW_ONE
     ),
+    Keys("model.pick_resnet", before=False),
     Keys("data.images", effect=Effect.PLACE),
     Keys("data.box_frame", one_of(BOX_FRAMES), before="upright"),
 )

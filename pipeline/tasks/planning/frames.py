@@ -7,6 +7,7 @@ import hashlib
 import io
 import itertools
 import json
+import math
 import os
 import tempfile
 import weakref
@@ -82,10 +83,15 @@ class Decoder:
         stage = _digest([dataclasses.asdict(view), av.__version__, PIL.__version__])
         self._cache = FeatureCache(self._folder, f"planning-frames-{stage}", cache_gb)
 
+    def cached_bytes(self, segment: Segment) -> int:
+        """The size of a labelled segment's cache entry, or 0 if it is too long to get one."""
+        frame = 3 * math.prod(self._view.size)
+        return (segment.length + 1) * frame if segment.length * frame <= MAX_CACHED_BYTES else 0
+
     def part(self, segment: Segment, start: int, stop: int) -> Frames:
         """Frames `start` to `stop` of a labelled segment."""
         width, height = self._view.size
-        if not self._caches or segment.length * width * height * 3 > MAX_CACHED_BYTES:
+        if not self._caches or not self.cached_bytes(segment):
             # It is decoded to its end all the same: only then is a lost frame noticed.
             wanted = (image for place, (_, image) in enumerate(segment.images()) if start <= place < stop)
             return Frames(map(self._view, wanted), self._folder)

@@ -10,6 +10,7 @@ from pipeline.core.errors import InputError
 from pipeline.core.modes import is_tracing
 from pipeline.nn.pretrained import load_timm
 from pipeline.tasks.planning.frame_norm import folded_steps, use_frame_statistics
+from pipeline.tasks.planning.static_padding import use_static_padding
 
 MAX_EXPONENT = 8.0  # 3 km, well inside float16's range.
 
@@ -49,6 +50,8 @@ class Planner(nn.Module):
         super().__init__()
         self.modes, self.state_shape = config.modes, (_CELLS, config.hidden_dim)
         self.backbone, self._whole = _backbone(config, load_weights), not config.backbone_stages
+        if config.static_padding:
+            use_static_padding(self.backbone)
         channels, height, width = self._map_shape(config)
         self.neck = nn.Sequential(
             nn.BatchNorm2d(channels),

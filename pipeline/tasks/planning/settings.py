@@ -35,6 +35,7 @@ KEYS: Table = (
     Keys("data.anchors", between(2, 1000)),
     Keys("model.image_width model.image_height", between(16, 2048)),
     Keys("model.dropout", BELOW_ONE),
+    Keys("model.static_padding", before=False),
 )
 
 

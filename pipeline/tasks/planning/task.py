@@ -1,5 +1,6 @@
 """Puts the planning task together."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -10,15 +11,20 @@ from pipeline.tasks.planning import batches, drawing, inference, loss, metrics
 from pipeline.tasks.planning.camera import Camera, View
 from pipeline.tasks.planning.examples import ClipDataset, SegmentDataset
 from pipeline.tasks.planning.frames import Decoder
+from pipeline.tasks.planning.labels import anchor_times
 from pipeline.tasks.planning.loading import load_data, typical_modes
 from pipeline.tasks.planning.model import Planner
 from pipeline.tasks.planning.settings import check_config
 from pipeline.tasks.planning.sources import COMMA
 
+_COMMA_RATE = 20.0
+
 
 def build_task(config: Any, request: Request | None = None) -> Task:
     request = request or Request()
     check_config(config)
+    if request.mode == "predict" and request.assets is None:
+        request = dataclasses.replace(request, assets=_assumed_assets(config.data))
     data, weight = load_data(config, request), config.model.regression_weight
     # A checkpoint brings every weight, since the backbone trains too.
     load_weights = request.assets is None and request.mode != "check"
@@ -53,6 +59,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         splits=splits,
         collate_fn=batches.collate,
         bucket_fn=batches.collate,  # Windows have fixed shapes already.
+        cache_fn=lambda _: sum(decoder.cached_bytes(one) for split in data.splits.values() for one in split),
         score_fn=partial(metrics.score_fn, weight=weight),
         summarize_fn=metrics.summarize_fn,
         baselines=baselines,
@@ -66,3 +73,13 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         data_files=[file for split in data.splits.values() for one in split for file in one.files],
         notes=data.notes,
     )
+
+
+def _assumed_assets(data: Any) -> dict[str, Any]:
+    """Weights that come without a run are taken to have been trained on comma2k19's layout."""
+    return {
+        "format": COMMA,
+        "frame_rate": data.frame_rate or _COMMA_RATE,
+        "anchors": list(anchor_times(data.horizon_seconds, data.anchors, data.anchor_power)),
+        "mean_trajectory": [],
+    }

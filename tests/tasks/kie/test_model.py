@@ -170,3 +170,11 @@ def test_the_published_model_takes_a_step(demo_root):
     new_state, metrics = pipeline.train_step(state, batch_of(task, "train", [0]))
     assert metrics["loss"].isfinite()
     assert not torch.equal(*(s.params["appearance.backbone.conv1.weight"] for s in (state, new_state)))
+
+
+def test_picks_resnet_strides_first_pools_without_padding_and_starts_with_live_blocks(demo_root):
+    net = build(demo_root, model__backbone="resnet26", model__pick_resnet=True).model.appearance.backbone
+    block, ramp = net.layer2[0], torch.arange(6.0).expand(1, 1, 6, 6)
+    assert (block.conv1.stride, block.conv2.stride) == ((2, 2), (1, 1))
+    assert block.bn3.weight.eq(1).all()
+    assert net.maxpool(ramp)[0, 0, 0].tolist() == [2, 4, 5]

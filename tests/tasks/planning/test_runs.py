@@ -179,7 +179,7 @@ def test_nuscenes_trains_scores_and_predicts(demo_root, tmp_path):
 def test_minutes_at_20_hz_go_through_with_the_published_clips(tmp_path):
     config, full = get_config(), get_config("full").data
     config.data.update(
-        {key: full[key] for key in ("horizon_seconds", "anchors", "anchor_power", "batch_size")}
+        {key: full[key] for key in ("horizon_seconds", "anchors", "anchor_power")} | {"batch_size": 6}
     )
     config.data.update(clip_frames=full.clip_frames, window_frames=full.window_frames, num_workers=1)
     config.data.update(demo_size=4, demo_seconds=60.0, frame_rate=20.0)
