@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from einops import rearrange
 from timm.layers import DropPath, LayerNorm2d
+from timm.models.swin_transformer import SwinTransformerBlock
 from torch import Tensor, nn
 
 from pipeline.core.errors import InputError
@@ -13,17 +14,30 @@ from pipeline.nn.pretrained import load_timm
 from pipeline.tasks.grounding.anchors import Grid
 
 _FROM_BACKBONE = 3
+_DROPPED_SIDE = 3
+
+
+class _PaddingFirst(SwinTransformerBlock):
+    """Pads a map to whole windows before shifting it, as GLIP does. timm shifts first."""
+
+    def _attn(self, x: Tensor) -> Tensor:
+        _, height, width, _ = x.shape
+        below, right = -height % self.window_size[0], -width % self.window_size[1]
+        return super()._attn(F.pad(x, (0, 0, 0, right, 0, below)))[:, :height, :width]
 
 
 class Backbone(nn.Module):
     def __init__(self, config: Any, grid: Grid, *, pretrained: bool) -> None:
         """`config` is `config.model`."""
         super().__init__()
-        self._name, self._grid = config.backbone, grid
+        self._name, self._grid, self._as_glip = config.backbone, grid, config.glip_arithmetic
         wanted = grid.strides[:_FROM_BACKBONE]
         options: dict[str, Any] = {"out_indices": tuple(range(-_FROM_BACKBONE, 0))[: len(wanted)]}
         if "swin" in config.backbone:
             options |= {"strict_img_size": False, "always_partition": True}
+        if config.drop_path:
+            options["drop_path_rate"] = config.drop_path
+        options |= dict(config.backbone_options)
         self.net = load_timm(
             config.backbone, "model.backbone", pretrained=pretrained, features_only=True, **options
         )
@@ -35,18 +49,27 @@ class Backbone(nn.Module):
         for module in self.net.modules():
             if isinstance(module, DropPath) and not config.dropout:
                 module.drop_prob = 0.0
+            if isinstance(module, SwinTransformerBlock) and self._as_glip:
+                module.__class__ = _PaddingFirst
         self.channels: list[int] = self.net.feature_info.channels()
         self._channels_last = str(getattr(self.net, "output_fmt", "")).endswith("NHWC")
         self._mean, self._std = (list(defaults[key]) for key in ("mean", "std"))
         # A transformer's stages end without a norm.
+        eps = 1e-5 if self._as_glip else 1e-6
         self.norms = nn.ModuleList(
-            LayerNorm2d(n) if self._channels_last else nn.Identity() for n in self.channels
+            LayerNorm2d(n, eps=eps) if self._channels_last else nn.Identity() for n in self.channels
         )
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        """uint8 [b, height, width, 3] -> [b, channels, height / stride, width / stride] for each level."""
-        colours = zip(images.unbind(-1), self._mean, self._std, strict=True)
-        pixels = torch.stack([(colour / 255 - mean) / std for colour, mean, std in colours], dim=-1)
+        """uint8 [b, height, width, 3] -> [b, channels, height / stride, width / stride] for each level.
+
+        Where a fourth channel is 0, the pixel is padding, and the network gets exactly zero for it.
+        """
+        colours = zip(images.unbind(-1)[:3], self._mean, self._std, strict=True)
+        planes = [(colour / 255 - mean) / std for colour, mean, std in colours]
+        pixels = torch.stack(planes[::-1] if self._as_glip else planes, dim=-1)  # GLIP takes BGR.
+        if images.shape[-1] == 4:
+            pixels = pixels * (images[..., 3:] > 0)
         maps = self.net(rearrange(pixels, "b h w c -> b c h w"))  # Channels stay last in memory.
         if self._channels_last:
             maps = [rearrange(level, "b h w c -> b c h w") for level in maps]
@@ -78,8 +101,9 @@ class Backbone(nn.Module):
 class FeaturePyramid(nn.Module):
     """Top-down FPN. Levels beyond the backbone's come from strided convolutions."""
 
-    def __init__(self, channels: list[int], width: int, levels: int) -> None:
+    def __init__(self, channels: list[int], width: int, levels: int, drop_block: float = 0.0) -> None:
         super().__init__()
+        self.drop_block = drop_block
         self.lateral = nn.ModuleList(nn.Conv2d(count, width, 1) for count in channels)
         self.output = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in channels)
         self.extra = nn.ModuleList(nn.Conv2d(width, width, 3, 2, 1) for _ in range(levels - len(channels)))
@@ -92,7 +116,18 @@ class FeaturePyramid(nn.Module):
         merged = [lateral(level) for lateral, level in zip(self.lateral, maps, strict=True)]
         for i in reversed(range(len(merged) - 1)):
             merged[i] = merged[i] + F.interpolate(merged[i + 1], merged[i].shape[2:])
+        if self.training and self.drop_block:
+            merged[:-1] = [_drop_blocks(level, self.drop_block) for level in merged[:-1]]
         levels = [output(level) for output, level in zip(self.output, merged, strict=True)]
         for i, conv in enumerate(self.extra):
             levels.append(conv(levels[-1].relu() if i else levels[-1]))
         return levels
+
+
+def _drop_blocks(maps: Tensor, rate: float) -> Tensor:
+    """DropBlock: zeroes squares of cells in all channels, and scales the rest up to keep the mean."""
+    centres = torch.rand(len(maps), 1, *maps.shape[2:], device=maps.device) < rate / _DROPPED_SIDE**2
+    kept = 1 - F.max_pool2d(centres.float(), _DROPPED_SIDE, 1, _DROPPED_SIDE // 2)
+    # Each image has its own factor, so that none depends on the rest of its batch.
+    factors = kept[0].numel() / kept.sum((1, 2, 3), keepdim=True).clamp(min=1)
+    return maps * (kept * factors).to(maps.dtype)

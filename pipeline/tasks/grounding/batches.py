@@ -2,7 +2,7 @@
 
 With b examples, a anchors, t tokens and p named phrases, a batch holds:
 
-    images        uint8 [b, height, width, 3]
+    images        uint8 [b, height, width, 3]; with GLIP's arithmetic, a fourth channel is 0 on padding
     anchors       [b, a, 4]
     tokens        [b, t], and token_mask, False on padding
     positive      bool [b, 1 + p, t]: the positive map; row 0, the background's, is empty
@@ -41,23 +41,37 @@ class Question:
 
 
 def collate(
-    examples: Sequence[Example], *, sizing: Sizing, grid: atss.Grid, text_shape: tuple[int, int] = (0, 0)
+    examples: Sequence[Example],
+    *,
+    sizing: Sizing,
+    grid: atss.Grid,
+    offered: Sequence[Size] = (),
+    sizes: Sequence[int] | None = None,
+    text_shape: tuple[int, int] = (0, 0),
 ) -> Batch:
-    """`text_shape` is the least (phrases, tokens) to pad to."""
-    canvases = sorted((example.canvas for example in examples), key=lambda size: size[0] / size[1])
+    """One micro-batch.
+
+    Args:
+        offered: The training canvases.
+        sizes: The place in `offered` of each example of the whole update, on all processes.
+        text_shape: The least (phrases, tokens) to pad to.
+    """
+    wanted = [offered[place] for place in sizes] if sizes else [example.canvas for example in examples]
+    canvases = sorted(wanted, key=lambda size: size[0] / size[1])
     if examples[0].questions:
         views = [example.view(sizing) for example in examples]
         canvas = max(width for width, _ in canvases), max(height for _, height in canvases)
     else:
-        # Batches are grouped by canvas. In one that straddles two groups, all take the middle one's.
+        # Updates are grouped by canvas. In one that straddles two groups, all take the middle one's.
         canvas = canvases[len(canvases) // 2]
         views = [example.view(sizing, canvas) for example in examples]
-    images = np.empty((len(examples), canvas[1], canvas[0], 3), np.uint8)
+    images = np.zeros((len(examples), canvas[1], canvas[0], 4 if sizing.as_glip else 3), np.uint8)
     rows = []
     for example, view, pixels in zip(examples, views, images, strict=True):
         if view.canvas != canvas:
-            pixels[:] = FILL
-        pixels[: view.canvas[1], : view.canvas[0]] = np.asarray(view.paint(example.image))
+            pixels[..., :3] = FILL
+        pixels[: view.canvas[1], : view.canvas[0], :3] = np.asarray(view.paint(example.image))
+        pixels[*view.covered, 3:] = 255
         targets = targets_of(example.sample, example.prompt, view)
         rows.append(anchor_targets(targets, torch.from_numpy(example.prompt.positive), grid, canvas))
 

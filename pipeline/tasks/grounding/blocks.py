@@ -12,6 +12,7 @@ from pipeline.tasks.grounding.deformable import deformable_conv
 
 GROUPS = 16
 _TAPS = 9
+_BERT_EPS = 1e-12
 
 
 def flatten_levels(levels: list[Tensor]) -> Tensor:
@@ -24,13 +25,18 @@ class Block(nn.Module):
         """`config` is `config.model`."""
         super().__init__()
         width = config.text_dim
-        self.fusion = Fusion(config)
-        self.text_attention = Residual(Attention(width, config.text_heads), width, config.dropout, False)
-        expand = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
-        self.text_feed_forward = Residual(expand, width, config.dropout, False)
-        self.dynamic = DyConv(config.hidden_dim, config.deformable)
+        self.fusion = Fusion(config) if config.fusion else None
+        if config.fusion:
+            self.text_attention = Residual(Attention(width, config.text_heads), width, config.dropout, False)
+            expand = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+            self.text_feed_forward = Residual(expand, width, config.dropout, False)
+            if config.glip_arithmetic:
+                self.text_attention.norm.eps = self.text_feed_forward.norm.eps = _BERT_EPS
+        self.dynamic = DyConv(config.hidden_dim, config.deformable, as_glip=config.glip_arithmetic)
 
     def forward(self, levels: list[Tensor], text: Tensor, mask: Tensor) -> tuple[list[Tensor], Tensor]:
+        if self.fusion is None:
+            return self.dynamic(levels), text
         cells, text = self.fusion(flatten_levels(levels), text, mask)
         parts = cells.split([level.shape[2] * level.shape[3] for level in levels], dim=1)
         levels = [
@@ -82,8 +88,9 @@ class _Side(nn.Module):
 class DyConv(nn.Module):
     """Each level becomes a weighted mean of convolutions of itself and its two neighbours, then DyReLU."""
 
-    def __init__(self, width: int, deformable: bool) -> None:
+    def __init__(self, width: int, deformable: bool, *, as_glip: bool = False) -> None:
         super().__init__()
+        self.as_glip = as_glip
         self.own = _Branch(width, stride=1)
         self.finer, self.coarser = _Branch(width, stride=2), _Branch(width, stride=1)
         self.offsets = nn.Conv2d(width, 3 * _TAPS, 3, padding=1) if deformable else None
@@ -102,8 +109,9 @@ class DyConv(nn.Module):
             if i > 0:
                 branches.append(self.finer(levels[i - 1], offsets))
             if i + 1 < len(levels):
-                shrunk = None if offsets is None else _resized(offsets, levels[i + 1])
-                branches.append(_resized(self.coarser(levels[i + 1], shrunk), level))
+                shrink = _reread if self.as_glip else _resized
+                shrunk = None if offsets is None else shrink(offsets, levels[i + 1])
+                branches.append(_resized(self.coarser(levels[i + 1], shrunk), level, self.as_glip))
             results.append(self._mix(branches))
         return results
 
@@ -141,5 +149,15 @@ def small_conv(inputs: int, outputs: int, side: int, stride: int = 1) -> nn.Conv
     return conv
 
 
-def _resized(x: Tensor, like: Tensor) -> Tensor:
-    return F.interpolate(x, like.shape[2:], mode="bilinear")
+def _resized(x: Tensor, like: Tensor, align_corners: bool = False) -> Tensor:
+    return F.interpolate(x, like.shape[2:], mode="bilinear", align_corners=align_corners)
+
+
+def _reread(offsets: Tensor, like: Tensor) -> Tensor:
+    """The first numbers of the shifts, and of the gates, laid out on a smaller map.
+
+    GLIP hands its kernel the larger map's offsets. That scrambles their places, but its weights learned so.
+    """
+    height, width = like.shape[2:]
+    parts = [part.flatten(1)[:, : part.shape[1] * height * width] for part in offsets.split(2 * _TAPS, dim=1)]
+    return torch.cat(parts, dim=1).unflatten(1, (-1, height, width))

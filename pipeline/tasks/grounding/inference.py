@@ -1,5 +1,6 @@
 """From the model's outputs to detections, and from detections to records."""
 
+import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -19,7 +20,7 @@ from pipeline.tasks.grounding.model import Outputs
 from pipeline.tasks.grounding.prompts import Prompt
 from pipeline.tasks.grounding.samples import Category, ClassList
 from pipeline.tasks.grounding.text_encoders import TextMemo
-from pipeline.tasks.grounding.views import Size
+from pipeline.tasks.grounding.views import Size, View
 
 
 class Detections(NamedTuple):
@@ -40,6 +41,13 @@ def eval_fn(model: Any, batch: Batch, *, config: Any, memo: TextMemo | None) -> 
     """
     if "questions" not in batch:
         raise InputError("Detections need a batch from a validation, test or predict split, not from train.")
+    # GLIP mixes precisions only in training.
+    exactly = torch.autocast(batch["images"].device.type, enabled=False)
+    with exactly if config.glip_arithmetic else contextlib.nullcontext():
+        return _detect(model, batch, config, memo)
+
+
+def _detect(model: Any, batch: Batch, config: Any, memo: TextMemo | None) -> list[Detections]:
     questions: list[Question] = batch["questions"]
     groups = defaultdict(list)
     for row, question in enumerate(questions):
@@ -120,7 +128,13 @@ def _finish(parts: Sequence[Detections], question: Question, config: Any) -> Det
     found = Detections(*map(torch.cat, zip(*parts, strict=True)))
     found = found.take((found.boxes.isfinite().all(1) & found.scores.isfinite()).nonzero()[:, 0])
     found = found.take(suppress(found, config.nms_iou)[: config.max_detections])
-    return found._replace(boxes=_on_edges(found.boxes) / found.boxes.new_tensor(question.view.scales))
+    return found._replace(boxes=in_file(found.boxes, question.view))
+
+
+def in_file(boxes: Tensor, view: View) -> Tensor:
+    """Inclusive boxes [n, 4] on an evaluation view -> boxes on the edges of the image file's pixels."""
+    unscaled = boxes.new_tensor(view.unscaled)
+    return (_on_edges(boxes) - unscaled) / boxes.new_tensor(view.scales) + unscaled
 
 
 def _on_edges(boxes: Tensor) -> Tensor:

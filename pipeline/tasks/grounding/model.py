@@ -5,14 +5,18 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from timm.models.swin_transformer import SwinTransformerBlock
 from torch import Tensor, nn
 
+from pipeline.nn.recomputing import recompute_activations
 from pipeline.tasks.grounding.anchors import Grid
 from pipeline.tasks.grounding.backbone import Backbone, FeaturePyramid
 from pipeline.tasks.grounding.blocks import Block, flatten_levels, small_conv
 from pipeline.tasks.grounding.text_encoders import SCRATCH, PretrainedEncoder, ScratchEncoder
 
 _PRIOR = 0.01
+PROMPT_PLACES = 1000
+"""Rows of `prompt_offsets`, as in GLIP's prompt-tuned files."""
 
 
 class Outputs(NamedTuple):
@@ -33,14 +37,17 @@ class GroundingModel(nn.Module):
         width, text_width = config.hidden_dim, config.text_dim
         self.grid = Grid(config.levels, config.anchor_scale)
         self.backbone = Backbone(config, self.grid, pretrained=pretrained_backbone)
-        self.pyramid = FeaturePyramid(self.backbone.channels, width, config.levels)
+        self.pyramid = FeaturePyramid(self.backbone.channels, width, config.levels, config.drop_block)
         self.text_encoder = (
             ScratchEncoder(words, text_width)
             if config.text_encoder == SCRATCH
-            else PretrainedEncoder(config.text_encoder, config.dropout)
+            else PretrainedEncoder(config.text_encoder, config.dropout, config.text_weights == "pretrained")
         )
         encoded = self.text_encoder.width
         self.text_projection = nn.Identity() if encoded == text_width else nn.Linear(encoded, text_width)
+        self.prompt_offsets = (
+            nn.Parameter(torch.zeros(PROMPT_PLACES, text_width)) if config.prompt_tuning else None
+        )
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.blocks))
         self.head = Head(width, text_width, config.levels, config.head_gain)
         if config.mlm_weight:
@@ -50,9 +57,13 @@ class GroundingModel(nn.Module):
                 nn.LayerNorm(text_width),
                 nn.Linear(text_width, words),
             )
+        if config.activation_checkpointing:
+            from transformers.modeling_layers import GradientCheckpointingLayer
+
+            recompute_activations(self, SwinTransformerBlock, GradientCheckpointingLayer, Block)
 
     def forward(self, images: Tensor, text: Tensor, mask: Tensor) -> Outputs:
-        """uint8 images [b, height, width, 3], `text_encoder`'s output, and its mask [b, t]."""
+        """uint8 images [b, height, width, 3 or 4], `text_encoder`'s output, and its mask [b, t]."""
         return self.ground(self.see(images), text, mask)
 
     def see(self, images: Tensor) -> list[Tensor]:
@@ -61,6 +72,8 @@ class GroundingModel(nn.Module):
 
     def ground(self, levels: list[Tensor], text: Tensor, mask: Tensor) -> Outputs:
         text = self.text_projection(text)
+        if self.prompt_offsets is not None:
+            text = text + self.prompt_offsets[: text.shape[1]]
         for block in self.blocks:
             levels, text = block(levels, text, mask)
         return self.head(levels, text)

@@ -55,7 +55,11 @@ def positive_map(offsets: np.ndarray, phrases: Sequence[Iterable[Span]]) -> np.n
 class Prompter:
     """Makes prompts of at most `max_tokens` tokens. Random choices come from NumPy's global generator."""
 
-    def __init__(self, tokenizer: Any, classes: Sequence[Wording], max_tokens: int) -> None:
+    def __init__(
+        self, tokenizer: Any, classes: Sequence[Wording], max_tokens: int, shuffles: bool = True
+    ) -> None:
+        """Without `shuffles`, a training prompt is one of those that evaluation asks."""
+        self._shuffles = shuffles
         self.tokenizer, self.classes, self.max_tokens = tokenizer, classes, max_tokens
         self._marks = tokenizer.num_special_tokens_to_add()
         self._room = max_tokens - self._marks
@@ -100,6 +104,8 @@ class Prompter:
         """The caption, or the present classes that fit and some absent ones, shuffled."""
         if sample.caption:
             return self.encode(sample.caption, sample.phrases)
+        if not self._shuffles:
+            return self._in_order(sample)
         present = np.random.permutation(np.unique(sample.labels))
         absent = np.random.permutation(np.setdiff1d(sample.classes, present))[:max_negatives]
         if len(absent) and np.random.random() < 0.5:
@@ -110,6 +116,12 @@ class Prompter:
             asked = np.random.choice(wanted if len(wanted) else sample.classes, 1)
         fitting = asked[self._costs[asked].cumsum() <= self._room]
         return self.class_prompt(np.random.permutation(fitting).tolist(), present)
+
+    def _in_order(self, sample: Sample) -> Prompt:
+        """Each class at its place in evaluation. Of several prompts, one that names a present class."""
+        chunks = self._chunks(sample.classes)
+        chunks = [chunk for chunk in chunks if np.isin(chunk.labels, sample.labels).any()] or chunks
+        return self.class_prompt(chunks[np.random.randint(len(chunks))].labels.tolist(), sample.labels)
 
     def class_tokens(self, labels: Iterable[int]) -> int:
         """The most tokens that a prompt of these classes would take, were there no limit."""

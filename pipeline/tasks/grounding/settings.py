@@ -19,6 +19,14 @@ from pipeline.keys import (
 from pipeline.tasks.grounding.anchors import MAX_LEVELS
 from pipeline.tasks.grounding.blocks import GROUPS
 from pipeline.tasks.grounding.formats import LAYOUTS
+from pipeline.tasks.grounding.model import PROMPT_PLACES
+
+
+def _are_options(pairs: Any) -> bool:
+    return all(
+        isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str) for pair in pairs
+    )
+
 
 KEYS: Table = (
     Keys("data.format", one_of(("auto", *LAYOUTS))),
@@ -42,6 +50,12 @@ KEYS: Table = (
     ),
     Keys("model.nms_iou predict.picture_score", between(0, 1)),
     Keys("model.dropout model.score_threshold data.class_dropout", BELOW_ONE),
+    Keys("model.glip_arithmetic model.prompt_tuning", before=False),
+    Keys("model.fusion data.shuffle_classes", before=True),
+    Keys("model.drop_path model.drop_block", BELOW_ONE, before=0.0),
+    Keys("model.text_weights", one_of(("pretrained", "random")), before="pretrained"),
+    Keys("model.backbone_options", Check("like [('window_size', 12)]", _are_options), before=()),
+    Keys("model.activation_checkpointing", effect=Effect.NONE, before=False),
     Keys("data.images data.class_prompts", effect=Effect.PLACE),
     Keys("data.box_frame", one_of(BOX_FRAMES), before="upright"),
 )
@@ -51,6 +65,10 @@ def check_config(config: Any) -> None:
     check_keys(config, KEYS)
     check_multiple(config, "model.fusion_dim", "model.heads")
     check_multiple(config, "model.text_dim", "model.text_heads")
+    if config.model.prompt_tuning and config.data.max_tokens > PROMPT_PLACES:
+        raise InputError(
+            f"config.model.prompt_tuning needs config.data.max_tokens to be at most {PROMPT_PLACES}."
+        )
     for section, low, high in (("data", "min_zoom", "max_zoom"), ("model", "image_size", "max_image_size")):
         if config[section][low] > config[section][high]:
             raise InputError(

@@ -1,5 +1,6 @@
 """Puts the grounding task together."""
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from pipeline.core.task import Request, Task
 from pipeline.data.padding import batch_plan, round_up
+from pipeline.data.selection import whole_split
 from pipeline.tasks.grounding import batches, drawing, inference, loss, metrics, report
 from pipeline.tasks.grounding.examples import EvaluationSet, TrainingSet
 from pipeline.tasks.grounding.loading import Data, digest, load_data
@@ -23,16 +25,20 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     request, settings = request or Request(), config.model
     check_config(config)
     plan = request.plan or batch_plan(config)
+    if request.assets is None and whole_split(request) and settings.text_encoder != SCRATCH:
+        # No weight belongs to a class, so weights that come without a run need no training data.
+        untrained = {"classes": [], "class_prompts": "", "overrides": {}, "words": []}
+        request = dataclasses.replace(request, assets=untrained)
     data = load_data(config, request)
     classes = wordings(data.categories, data.overrides)
     assets = request.assets or _assets(config, data, classes)
     tokenizer = load_tokenizer(config, assets["words"])
-    prompter = Prompter(tokenizer, classes, config.data.max_tokens)
+    prompter = Prompter(tokenizer, classes, config.data.max_tokens, config.data.shuffle_classes)
     pretrained_backbone = settings.backbone_weights == "pretrained"
     model = GroundingModel(
         settings, len(tokenizer), pretrained_backbone=pretrained_backbone and request.mode != "check"
     )
-    sizing = Sizing(settings.image_size, settings.max_image_size)
+    sizing = Sizing(settings.image_size, settings.max_image_size, settings.glip_arithmetic)
     collate = partial(batches.collate, sizing=sizing, grid=model.grid)
 
     notes, longest = report.text_notes(data.splits, prompter)
@@ -46,6 +52,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         samples = data.splits["train"]
         train = TrainingSet(samples, prompter, sizing, config)
         splits = {"train": train, **splits}
+        collate = partial(collate, offered=train.canvases)
         sizes = train.places if len(train.canvases) > 1 else None
         phrases = max(len(np.unique(sample.labels)) for sample in samples)
         bucket_fn = partial(collate, text_shape=(phrases, round_up(longest, 4))) if plan.may_compile else None
@@ -86,7 +93,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         data_files=[one.image for samples in data.splits.values() for one in samples if one.image],
         notes=[*data.notes, *notes],
         pretrained=["backbone.net"] * pretrained_backbone
-        + ["text_encoder"] * (settings.text_encoder != SCRATCH),
+        + ["text_encoder"] * (settings.text_encoder != SCRATCH and settings.text_weights == "pretrained"),
         label_axes=_label_axes(settings),
     )
 

@@ -42,11 +42,15 @@ def load_tokenizer(config: Any, words: Sequence[str]) -> Any:
 class PretrainedEncoder(nn.Module):
     """The last layer of a Hugging Face encoder such as BERT."""
 
-    def __init__(self, name: str, dropout: float) -> None:
-        from transformers import AutoModel
+    def __init__(self, name: str, dropout: float, load_weights: bool = True) -> None:
+        from transformers import AutoConfig, AutoModel
 
         super().__init__()
-        self.net = load_hugging_face(AutoModel, name, _KEY, dtype=torch.float32)
+        if load_weights:
+            self.net = load_hugging_face(AutoModel, name, _KEY, dtype=torch.float32)
+        else:
+            sizes = load_hugging_face(AutoConfig, name, _KEY)
+            self.net = AutoModel.from_config(sizes, dtype=torch.float32, trust_remote_code=False)
         if self.net.config.is_encoder_decoder or not hasattr(self.net.config, "hidden_size"):
             raise InputError(
                 f"config.{_KEY}={name!r} is not a text encoder. Use one such as BERT or RoBERTa."

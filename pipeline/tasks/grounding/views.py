@@ -25,14 +25,29 @@ class Sizing(NamedTuple):
     short_side: int
     long_side: int
     """A limit."""
+    as_glip: bool = False
+    """Rounds sizes, scales boxes and pads as GLIP does."""
 
     def scale(self, size: Size) -> float:
         return min(self.short_side / min(size), self.long_side / max(size))
 
+    def resized(self, size: Size) -> Size:
+        if not self.as_glip:
+            return _times(size, self.scale(size))
+        # GLIP settles the short side first, and then truncates the long one.
+        short = max(1, round(min(self.short_side, self.long_side * min(size) / max(size))))
+        width, height = (short * side // min(size) for side in size)
+        return width, height
+
     def canvas(self, size: Size) -> Size:
         """The smallest canvas that holds the scaled image."""
-        width, height = (round_up(max(1, round(side * self.scale(size))), _MULTIPLE) for side in size)
+        width, height = (round_up(side, _MULTIPLE) for side in self.resized(size))
         return width, height
+
+
+def _times(size: Size, scale: float) -> Size:
+    width, height = (max(1, round(side * scale)) for side in size)
+    return width, height
 
 
 class Augmentation(NamedTuple):
@@ -50,18 +65,32 @@ class View:
     corner: tuple[int, int]
     """Of the scaled image on the canvas."""
     mirrored: bool
+    as_glip: bool = False
 
     @staticmethod
     def of(size: Size, canvas: Size, sizing: Sizing, augmentation: Augmentation) -> "View":
-        scale = augmentation.zoom * min(sizing.scale(size), canvas[0] / size[0], canvas[1] / size[1])
-        width, height = (max(1, round(side * scale)) for side in size)
-        x, y = np.round(np.subtract(canvas, (width, height)) * augmentation.shift).astype(int).tolist()
-        return View(size, canvas, (width, height), (x, y), augmentation.mirrored)
+        base, most = (sizing.resized(size), 1.0) if sizing.as_glip else (size, sizing.scale(size))
+        scaled = _times(base, augmentation.zoom * min(most, canvas[0] / base[0], canvas[1] / base[1]))
+        x, y = np.round(np.subtract(canvas, scaled) * augmentation.shift).astype(int).tolist()
+        return View(size, canvas, scaled, (x, y), augmentation.mirrored, sizing.as_glip)
 
     @property
     def scales(self) -> np.ndarray:
         """[4]: the factor on each of a box's coordinates."""
         return np.tile(np.divide(self.scaled, self.size), 2)
+
+    @property
+    def unscaled(self) -> np.ndarray:
+        """[4]: the part of each coordinate that is not scaled. In GLIP, a box's last pixel keeps its size."""
+        return np.array([0, 0, 1, 1]) * self.as_glip
+
+    @property
+    def covered(self) -> tuple[slice, slice]:
+        """The rows and the columns of the canvas that the image covers."""
+        columns, rows = (
+            slice(max(at, 0), at + side) for at, side in zip(self.corner, self.scaled, strict=True)
+        )
+        return rows, columns
 
     def paint(self, image: Image.Image) -> Image.Image:
         scaled = image.resize(self.scaled, Image.Resampling.BILINEAR)
@@ -73,7 +102,7 @@ class View:
 
     def move(self, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The boxes on the canvas, cut to it, and whether enough of each is left."""
-        boxes = boxes * self.scales
+        boxes = (boxes - self.unscaled) * self.scales + self.unscaled
         if self.mirrored:
             boxes[:, [0, 2]] = self.scaled[0] - boxes[:, [2, 0]]
         moved = (boxes + np.tile(self.corner, 2)).clip(0, np.tile(self.canvas, 2))
