@@ -2,7 +2,7 @@
 
 python main.py --config=configs/speech.py                                  generated sounds, no download
 python main.py --config=configs/speech.py:small --config.data.root=PATH    real data on a laptop's CPU
-python main.py --config=configs/speech.py:full --config.data.root=PATH     the published solver, for GPUs
+python main.py --config=configs/speech.py:full --config.data.root=PATH     SALMONN and its solver, for GPUs
 """
 
 from ml_collections import ConfigDict
@@ -19,6 +19,7 @@ def _full() -> ConfigDict:
     config = base_config()
     config.task = "speech"
     config.precision = "fp16"
+    config.weight_keys = ("data.min_seconds",)
 
     data = config.data
     data.demo_size = 0  # Generated when there is no root.
@@ -26,16 +27,18 @@ def _full() -> ConfigDict:
     data.train_prompts = ""  # A file, or "none". By default, one in the root such as train_prompt.json.
     data.test_prompts = ""
     data.template = "USER: {}\nASSISTANT:"
-    data.min_seconds = 1.0  # 30 pads every clip as the reference does.
+    data.min_seconds = 30.0  # Shorter clips are filled with silence.
     data.max_seconds = 30.0
     data.max_answer_tokens = 300
     data.buckets = 4  # Batch shapes, each of which is compiled once.
-    data.batch_size = 8
+    data.batch_size = 8  # The reference has 8 for each GPU.
+    data.cache_gb = 1400.0  # LibriSpeech's 960 hours, at 30 seconds a clip.
     data.num_workers = 4
 
     model = config.model
     model.whisper = "openai/whisper-large-v2"  # Each is a hub name, a folder, or "tiny-random".
-    model.audio_encoder = ""  # A second encoder, such as facebook/wav2vec2-base-960h.
+    # A second encoder: BEATs' file, a hub name such as facebook/wav2vec2-base-960h, or "" for none.
+    model.audio_encoder = "BEATs_iter3_plus_AS2M_finetuned_on_AS2M_cpt2.pt"
     model.llm = "lmsys/vicuna-13b-v1.1"
     model.llm_dtype = "float16"
     model.window_seconds = 0.333333
@@ -66,7 +69,7 @@ def _full() -> ConfigDict:
     predict.task = ""  # In --mode=predict, a task of the prompt files, or else a free prompt.
     predict.prompt = ""
     predict.max_new_tokens = 200
-    predict.min_new_tokens = 1
+    predict.min_new_tokens = 0
     predict.beams = 4
     predict.sample = False
     predict.temperature = 1.0
@@ -90,13 +93,15 @@ def _full() -> ConfigDict:
 def _small() -> ConfigDict:
     config = _full()
     config.precision = "fp32"
-    config.data.update(num_workers=0, eval_batch_size=16)
+    config.weight_keys = ()
+    config.data.update(min_seconds=1.0, num_workers=0, eval_batch_size=16, cache_gb=20.0)
     config.model.update(whisper="openai/whisper-tiny", llm="HuggingFaceTB/SmolLM2-135M-Instruct")
-    config.model.update(llm_dtype="float32", qformer_dim=256, qformer_ffn_dim=512, qformer_heads=4)
+    config.model.update(audio_encoder="", llm_dtype="float32")
+    config.model.update(qformer_dim=256, qformer_ffn_dim=512, qformer_heads=4)
     config.train.update(epochs=2.0, epoch_steps=None, log_every=25)
     config.optim.update(lr=1e-3, clip_norm=1.0, warmup_steps=15, warmup_start=0.05, floor=0.0)
     config.optim.groups = (("llm", 0.5, 1.0),)
-    config.predict.beams = 1
+    config.predict.update(beams=1, min_new_tokens=1)
     return config
 
 

@@ -7,6 +7,7 @@ prompt_length  [rows]           all that comes before the answer; 0 in a padding
 answer         [rows, answers]  the targets, with the end token
 answer_mask    [rows, answers]
 frame_mask     [rows, frames]   True for each clip's own encoder frames
+samples        [rows]           each clip's length, before it was cut or filled with silence
 waves          a list of [samples], which `FeatureStore.encode` replaces by `frames` and `inputs`
 asked          outside training, each row's (task, question), for the baseline
 """
@@ -45,6 +46,7 @@ def collate(examples: Sequence[Example], buckets: Buckets | None = None) -> Batc
         "answer": _padded(answers, answer_length),
         "answer_mask": _mask([len(answer) for answer in answers], answer_length),
         "frame_mask": _mask([one.frames for one in examples], min(frames, MAX_FRAMES)),
+        "samples": torch.tensor([one.utterance.samples for one in examples]),
         "waves": [one.wave for one in examples],
     }
     if examples[0].training:

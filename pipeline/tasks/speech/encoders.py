@@ -17,6 +17,7 @@ from pipeline.data.padding import pad_to
 from pipeline.nn.determinism import must_be_deterministic
 from pipeline.tasks.speech.framing import FRAME_SAMPLES, RATE
 
+_NOT_SETTINGS = ("_name_or_path", "transformers_version")
 _EDGE_FRAMES = 3  # What unpadded convolutions lose at a clip's ends.
 
 
@@ -26,7 +27,18 @@ def log_mel(extractor: Any, wave: Tensor) -> Tensor:
     return features["input_features"][0]
 
 
-class WhisperFrames(nn.Module):
+class _HuggingFaceFrames(nn.Module):
+    encoder: Any
+    extractor: Any
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """All but the weights that decides the frames."""
+        settings = self.encoder.config.to_dict() | self.extractor.to_dict()
+        return {key: repr(value) for key, value in settings.items() if key not in _NOT_SETTINGS}
+
+
+class WhisperFrames(_HuggingFaceFrames):
     """Whisper's encoder on a clip's own length. Its own forward accepts 30 seconds and nothing else."""
 
     def __init__(self, encoder: Any) -> None:
@@ -53,7 +65,7 @@ class WhisperFrames(nn.Module):
         return encoder.layer_norm(x)
 
 
-class AnyFrames(nn.Module):
+class AnyFrames(_HuggingFaceFrames):
     """Any Hugging Face audio encoder. It takes one clip at a time: many normalise over time, padding too."""
 
     def __init__(self, encoder: Any, extractor: Any) -> None:

@@ -1,7 +1,7 @@
 """A batch's sound as the step needs it: cached frames from frozen encoders, inputs for those that train."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,11 @@ from pipeline.core.batches import to_device
 from pipeline.data.cache import FeatureCache, stage_key
 from pipeline.data.padding import pad_to
 from pipeline.tasks.speech.batches import Batch
-from pipeline.tasks.speech.framing import FRAME_SAMPLES
+from pipeline.tasks.speech.beats import Beats
+from pipeline.tasks.speech.framing import FRAME_SAMPLES, RATE
 from pipeline.tasks.speech.model import Salmonn
 
 _VERSION = 1  # Raise it when the way from samples to frames changes.
-_NOT_SETTINGS = ("_name_or_path", "transformers_version")
 
 
 class FeatureStore:
@@ -30,27 +30,41 @@ class FeatureStore:
         """Opens the caches of the weights that the encoders now have. Until then, nothing is cached."""
         for name, encoder in model.encoders.items():
             if name in self._caches:
-                settings = encoder.encoder.config.to_dict() | encoder.extractor.to_dict()
-                settings = {key: repr(value) for key, value in settings.items() if key not in _NOT_SETTINGS}
-                stage = stage_key(encoder, version=_VERSION, settings=settings)
+                stage = stage_key(encoder, version=_VERSION, settings=encoder.settings)
                 self._caches[name] = FeatureCache(self._folder, stage, self._budget_gb)
 
     def encode(self, model: Salmonn, batch: Batch) -> Batch:
         """Replaces `waves` by `frames` (float16 [rows, frames, width]) and `inputs`, keyed by encoder."""
-        waves, length = batch["waves"], batch["frame_mask"].shape[1]
-        # The samples are the key, so a long file is never read whole and a changed one is never missed.
-        keys = [hashlib.sha256(wave.numpy().data).hexdigest()[:32] for wave in waves]
-        frames, inputs = {}, {}
+        length, frames, inputs = batch["frame_mask"].shape[1], {}, {}
         for name, encoder in model.encoders.items():
+            waves = batch["waves"]
+            if isinstance(encoder, Beats):
+                samples = batch["samples"].clamp(max=model.framing.max_samples).tolist()
+                waves = list(map(encoder.heard, waves, samples))
             if name in self._caches:
                 clips = (
-                    self._caches[name].fetch(key, partial(_encode_alone, encoder, wave))["frames"]
-                    for key, wave in zip(keys, waves, strict=True)
+                    self._caches[name].fetch(_key(wave), partial(_encode_alone, encoder, wave))["frames"]
+                    for wave in waves
                 )
-                frames[name] = torch.stack([pad_to(clip, [length]) for clip in clips])
+                frames[name] = torch.stack([pad_to(clip[:length], [length]) for clip in clips])
             else:
                 inputs[name] = encoder.prepare(waves, length)
         return {**{key: batch[key] for key in batch if key != "waves"}, "frames": frames, "inputs": inputs}
+
+    def needed_bytes(self, model: Salmonn, samples: Iterable[int]) -> int:
+        """What the cache takes for clips of these lengths."""
+        total, framing = 0, model.framing
+        for length in samples:
+            for name in self._caches:
+                encoder, own = model.encoders[name], max(min(length, framing.max_samples), RATE)
+                frames = own // FRAME_SAMPLES if isinstance(encoder, Beats) else framing.frames(length)
+                total += frames * encoder.width * torch.half.itemsize
+        return total
+
+
+def _key(wave: Tensor) -> str:
+    """The samples are the key, so a long file is never read whole and a changed one is never missed."""
+    return hashlib.sha256(wave.numpy().data).hexdigest()[:32]
 
 
 def _encode_alone(encoder: Any, wave: Tensor) -> dict[str, Tensor]:

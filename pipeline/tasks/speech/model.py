@@ -1,20 +1,20 @@
 """SALMONN: audio encoders, a window-level Q-Former, a projection, and a causal language model with LoRA."""
 
 import warnings
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, Self
 
 import peft
 import torch
 from einops import rearrange
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from pipeline.core.errors import InputError, listed
+from pipeline.nn.recomputing import recompute_activations
 from pipeline.tasks.speech.batches import Batch
+from pipeline.tasks.speech.beats import Beats
 from pipeline.tasks.speech.framing import Framing
 from pipeline.tasks.speech.qformer import QFormer
 
@@ -40,9 +40,7 @@ class Salmonn(nn.Module):
         llm.generation_config = GenerationConfig()  # Or its publisher's settings would fill in for ours.
         _add_lora(llm, settings)
         if settings.activation_checkpointing:
-            for layer in self.modules():
-                if isinstance(layer, GradientCheckpointingLayer):
-                    layer.forward = partial(_recomputed, layer.forward)
+            recompute_activations(self, GradientCheckpointingLayer)
 
     def train(self, mode: bool = True) -> Self:
         """Pretrained parts stay in eval mode but for LoRA's dropout: some draw from NumPy, or skip layers."""
@@ -84,15 +82,21 @@ class Salmonn(nn.Module):
 
     def listen(self, batch: Batch) -> Tensor:
         """Audio tokens [rows, windows * queries, width], in time order."""
-        streams = [
-            self.norms[name](
-                (batch["frames"][name] if name in batch["frames"] else encoder(batch["inputs"][name])).float()
-            )
-            for name, encoder in self.encoders.items()
-        ]
+        streams = [self._stream(name, batch) for name in self.encoders]
         windows = torch.cat(streams, -1).unfold(1, self.framing.window, self.framing.stride)
         summaries = self.qformer(rearrange(windows, "b w d k -> (b w) k d"))
         return self.projection(rearrange(summaries, "(b w) q d -> b (w q) d", b=len(windows)))
+
+    def _stream(self, name: str, batch: Batch) -> Tensor:
+        """One encoder's normalised frames [rows, frames, width]."""
+        encoder = self.encoders[name]
+        frames = batch["frames"][name] if name in batch["frames"] else encoder(batch["inputs"][name])
+        stream = self.norms[name](frames.float())
+        if not isinstance(encoder, Beats):
+            return stream
+        # SALMONN extends BEATs' frames with zeros after their norm.
+        own = encoder.frames_of(batch["samples"].clamp(max=self.framing.max_samples))
+        return stream * (_columns(stream) < own[:, None])[..., None]
 
 
 def _columns(table: Tensor) -> Tensor:
@@ -102,13 +106,6 @@ def _columns(table: Tensor) -> Tensor:
 def _take(rows: Tensor, places: Tensor) -> Tensor:
     """`rows` [b, n, width] at `places` [b, m]. A place outside gets the nearest one's value."""
     return rows.gather(1, places.clamp(0, rows.shape[1] - 1)[..., None].expand(-1, -1, rows.shape[2]))
-
-
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Hugging Face's own switch acts only in training mode, which these layers are never in."""
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
 def _add_lora(llm: Any, settings: Any) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from pipeline.core.errors import InputError, listed
 from pipeline.core.raw import raw_bytes
 from pipeline.data.tokenizers import SPECIAL_TOKENS, word_tokenizer
 from pipeline.nn.pretrained import load_hugging_face
+from pipeline.tasks.speech.beats import Beats, load_beats
 from pipeline.tasks.speech.encoders import AnyFrames, WhisperFrames
 from pipeline.tasks.speech.framing import FRAMES_PER_SECOND, RATE
 
@@ -47,11 +49,19 @@ def load_llm(name: str, dtype: str, tokenizer: Any, *, weights: bool) -> Any:
     return llm
 
 
-def load_encoder(name: str, part: str, *, weights: bool) -> WhisperFrames | AnyFrames:
+def names_a_file(name: str) -> bool:
+    """Whether an encoder's name is that of a file, as BEATs' is, and not a folder or a hub name."""
+    path = Path(name).expanduser()
+    return path.is_file() or (path.suffix in (".pt", ".pth") and not path.is_dir())
+
+
+def load_encoder(name: str, part: str, *, weights: bool) -> WhisperFrames | AnyFrames | Beats:
     """`part` is one of `ENCODERS`."""
     key = f"model.{part}"
     if name == RANDOM:
         return _random_whisper() if part == "whisper" else _random_wav2vec2()
+    if part == "audio_encoder" and names_a_file(name):
+        return load_beats(Path(name).expanduser(), key)
     is_whisper = load_hugging_face(transformers.AutoConfig, name, key).model_type == "whisper"
     if part == "whisper" and not is_whisper:
         raise InputError(

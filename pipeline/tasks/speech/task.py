@@ -1,17 +1,17 @@
 """Puts the speech task together."""
 
+import dataclasses
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
-from pipeline.core import patterns
 from pipeline.core.errors import InputError
 from pipeline.core.task import Request, Task
 from pipeline.data.cache import cache_folder
 from pipeline.data.padding import batch_plan, pad_alike
+from pipeline.data.selection import whole_split
 from pipeline.tasks.speech import batches, drawing, inference, loss, metrics, parts
 from pipeline.tasks.speech.examples import SpeechDataset, Speller
 from pipeline.tasks.speech.features import FeatureStore
@@ -26,6 +26,11 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     check_config(config)
     plan = request.plan or batch_plan(config)
     settings, stored, trains = config.model, request.assets, request.mode in ("train", "check")
+    if stored is None and whole_split(request) and settings.llm != parts.RANDOM:
+        # Weights that come without a run need no training data: the prompts are the config's, or the data's.
+        request = dataclasses.replace(
+            request, assets={"prompts": {"train": {}, "test": {}, "test_file": None}}
+        )
     data, framing = load_data(config, request), Framing.of(config)
     tokenizer = parts.load_tokenizer(settings.llm, stored["tokens"] if stored else _texts(data))
     speller = Speller(tokenizer, config.data.max_answer_tokens)
@@ -48,6 +53,8 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     generation = inference.generation_config(config.predict, speller.end)
     usual = stored["usual_answers"] if stored else inference.usual_answers(data.splits.get("train", []))
     answers = {(task, question): text for task, question, text in usual}
+    usual_answer = partial(inference.usual_answer_baseline, answers=answers, speller=speller)
+    clips = {one.files: one.samples for split in data.splits.values() for one in split}
     is_random = settings.llm == parts.RANDOM
     return Task(
         model=model,
@@ -65,12 +72,11 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         sizes=batches.lengths_of(sizes["train"]).tolist() if trains else None,
         prepare_fn=features.prepare,
         encode_fn=features.encode,
+        cache_fn=partial(features.needed_bytes, samples=clips.values()),
         align_fn=pad_alike if buckets else None,
         score_fn=partial(metrics.score_fn, speller=speller),
         summarize_fn=metrics.summarize_fn,
-        baselines={
-            "usual answer": partial(inference.usual_answer_baseline, answers=answers, speller=speller)
-        },
+        baselines={"usual answer": usual_answer} if answers else {},
         headline=["loss", "token_accuracy", "wer", "exact"],
         units="Scores run from 0 to 1. The loss and wer can be higher.",
         predict_fn=partial(inference.predict_fn, speller=speller, max_samples=framing.max_samples),
@@ -88,7 +94,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         },
         data_id=data.digest(),
         data_files=[file for split in data.splits.values() for one in split for file in one.files],
-        notes=data.notes() + ([_memory_note(model, freeze)] if request.mode == "check" else []),
+        notes=data.notes(),
         pretrained=_pretrained(model, settings),
         label_axes={
             f"llm.{name}.weight": {0: "tokens"} for name in ("model.embed_tokens", "lm_head") if is_random
@@ -150,16 +156,3 @@ def _pretrained(model: Salmonn, settings: Any) -> list[str]:
     own = [name for name, _ in model.llm.named_parameters() if "lora_" not in name]
     endings = {".".join(name.split(".")[-2:]) for name in own if settings.llm != parts.RANDOM}
     return named + [f"llm.*{ending}" for ending in sorted(endings)]
-
-
-def _memory_note(model: Salmonn, freeze: list[str]) -> str:
-    trained: list[torch.Tensor] = []
-    frozen: list[torch.Tensor] = []
-    for name, weight in model.named_parameters():
-        (trained if weight.requires_grad and not patterns.matches(name, freeze) else frozen).append(weight)
-    counts = [sum(map(torch.numel, weights)) for weights in (trained, frozen)]
-    needed = sum(weight.nbytes for weight in frozen) + 4 * sum(weight.nbytes for weight in trained)
-    return (
-        f"{counts[0]:,} parameters train and {counts[1]:,} are frozen. With gradients and Adam's moments "
-        f"they take {needed / 1e9:.2f} GB in each process, before activations."
-    )

@@ -209,13 +209,12 @@ def test_the_full_model_has_the_published_shapes_on_the_meta_device(demo_root, t
     transformers.LlamaConfig(vocab_size=32000, num_attention_heads=40, **sizes).save_pretrained(llm)
     sizes = {"encoder_layers": 32, "encoder_attention_heads": 20, "encoder_ffn_dim": 5120}
     transformers.WhisperConfig(d_model=1280, decoder_attention_heads=20, **sizes).save_pretrained(whisper)
-    changes = {"model__llm": llm, "model__whisper": str(whisper), "data__min_seconds": 30.0}
+    changes = {"model__llm": llm, "model__whisper": str(whisper), "model__audio_encoder": ""}
     task = build(demo_root, Request("check"), preset="full", **changes)
     layer = 6 * 769 * 768 + 2 * 1281 * 768 + 769 * 3072 + 3073 * 768 + 3 * 2 * 768
     trained = 2 * 1280 + 3 * 768 + 2 * layer + 769 * 5120 + 40 * 2 * 2 * 8 * 5120
     llama, encoder = 13_015_864_320, 636_784_640
-    assert task.notes[-1].startswith(f"{trained:,} parameters train and {llama + encoder:,} are frozen")
-    assert f"{(16 * trained + 2 * llama + 4 * encoder) / 1e9:.2f} GB" in task.notes[-1]
+    assert sum(weight.numel() for weight in task.model.parameters()) == trained + llama + encoder
 
     model, batch = task.model.to("meta").train(), task.collate_fn(examples_of(task, [0, 3]))
     inputs = {"whisper": model.encoders["whisper"].prepare(batch.pop("waves"), 1500)}
