@@ -33,7 +33,7 @@ def _full() -> ConfigDict:
     data.batch_size = 8
     data.eval_batch_size = 2
     data.num_workers = 4
-    data.cache_gb = 250.0
+    data.cache_gb = 350.0  # All of VG150.
     # sgdet
     data.detections = ""  # COCO results files, with commas between. They win over model.detector.
     data.detection_classes = ""  # What their class ids mean: "ids", "from_zero", or a file of names.
@@ -42,6 +42,7 @@ def _full() -> ConfigDict:
     data.min_score = 0.001
     data.match_iou = 0.3
     data.overlap_only = True
+    data.train_all_pairs = True  # Then overlap_only applies to evaluation alone.
     data.skip_undetected = False  # True leaves images with no detection out, as the reference does.
 
     model = config.model
@@ -58,6 +59,7 @@ def _full() -> ConfigDict:
     model.roi_channels = 256
     model.mlp_dim = 2048
     model.appearance_dropout = 0.0
+    model.position_dropout = 0.1
     model.geometry_dim = 256
     model.embed_dim = 200
     model.word_vectors = ""  # A GloVe text file.
@@ -67,24 +69,25 @@ def _full() -> ConfigDict:
     model.heads = 8
     model.dropout = 0.1
     model.pre_norm = False
-    model.frequency_bias = True
+    model.frequency_bias = False
     model.logit_adjustment = 0.0
     # The Transformer head
     model.object_layers = 4
     model.edge_layers = 2
+    model.reference_init = True
     # The SQUAT head
     model.num_decoder = 3
     model.rho = 0.35
     model.beta = 0.7
 
     config.train.epochs = 20.0
-    config.optim.update(name="sgd", lr=0.01, lr_batch_size=1, momentum=0.9, clip_norm=5.0)
+    config.optim.update(name="sgd", lr=0.001, lr_batch_size=1, momentum=0.9, clip_norm=5.0)
     config.optim.update(weight_decay=1e-4, no_decay=("*bias*",))
-    config.optim.update(schedule="plateau", warmup_steps=500, warmup_start=0.1, gamma=0.1, plateau_patience=2)
-    config.monitor.update(metric="F1", mode="max")
+    config.optim.update(schedule="plateau", warmup_steps=500, warmup_start=0.1, gamma=0.1, plateau_patience=1)
+    config.monitor.update(metric="mR@50", mode="max", patience=6)  # Three drops of the rate in a row.
     config.predict.top_k = 100
     config.tune.update(trials=50, epochs=5, epoch_examples=2000)
-    config.tune.spaces = _spaces(config.model, sgd_lr=(1e-3, 1e-1), resolutions=(5, 7, 9))
+    config.tune.spaces = _spaces(config.model, sgd_lr=(1e-4, 1e-2), resolutions=(5, 7, 9))
     return config
 
 
@@ -93,16 +96,17 @@ def _small() -> ConfigDict:
     data, model = config.data, config.model
     data.update(batch_size=16, eval_batch_size=16, num_workers=0, cache_gb=20.0)
     data.update(pairs_per_image=48, positive_fraction=0.5, box_jitter=0.075, mirror=True)
-    data.update(max_detections=30, overlap_only=False)
+    data.update(max_detections=30, overlap_only=False, train_all_pairs=False)
     model.update(backbone="resnet18.a1_in1k", image_size=480, map_channels=32, detector_size=640)
     model.update(pooler_resolution=3, roi_channels=16, appearance_dropout=0.7)
     model.update(mlp_dim=256, geometry_dim=128, embed_dim=64, hidden_dim=64, ffn_dim=128, heads=4)
     model.update(object_layers=1, edge_layers=1, num_decoder=2)
-    model.frequency_bias = False  # Counted from a few thousand images, the table overfits.
+    model.update(position_dropout=0.0, reference_init=False)
     model.logit_adjustment = 0.15  # Gives rare predicates back what the strong weight decay takes.
     config.train.epochs = 16.0
     config.optim.update(name="adamw", lr=3e-3, lr_batch_size=None, weight_decay=0.35, clip_norm=1.0)
-    config.optim.update(schedule="cosine", warmup_steps=50, warmup_start=0.0)
+    config.optim.update(schedule="cosine", warmup_steps=50, warmup_start=0.0, plateau_patience=2)
+    config.monitor.update(metric="F1", patience=0)
     config.tune.update(trials=20, epochs=9, epoch_examples=1000)
     config.tune.spaces = _spaces(config.model, sgd_lr=(1e-2, 1.0), resolutions=(3, 5, 7))
     return config

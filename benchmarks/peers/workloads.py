@@ -59,9 +59,15 @@ _DIGITS = (
     ("data.val", "digits_valid.json"),
     ("data.test", "digits_test.json"),
 )
+_WIDE = (
+    ("data.num_workers", "0"),
+    ("model.frequency_bias", "true"),
+    ("model.position_dropout", "0"),
+    ("model.reference_init", "false"),
+)
 MODELS = {
     "narrow": Model("sgg:small", "sgg/vrd", 100, has_jax_twin=True),
-    "wide": Model("sgg:full", "sgg/vrd", 6, (("data.num_workers", "0"),), has_jax_twin=True),
+    "wide": Model("sgg:full", "sgg/vrd", 6, _WIDE, has_jax_twin=True),
     "sgg": Model("sgg:small", "sgg/robot", 24, (("model.appearance_dropout", "0"),)),
     "kie": Model("kie:small", "kie/sroie", 12),
     "speech": Model("speech:small", "speech", 3, _DIGITS),

@@ -1,5 +1,7 @@
 """The frozen image backbone: any timm model that can return feature maps."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,14 +49,24 @@ class Backbone(nn.Module):
         mean, std = (
             torch.tensor(values, device=pixels.device)[:, None, None] for values in (self.mean, self.std)
         )
-        sides = [self.fixed_size or round_up(side, self.strides[-1]) for side in pixels.shape[1:]]
-        image = pad_to((pixels / 255 - mean) / std, (3, *sides))
+        image = pad_to((pixels / 255 - mean) / std, (3, *self._padded(pixels.shape[1:])))
         channels_last = str(getattr(self.net, "output_fmt", "")).endswith("NHWC")
         maps = []
         for level, narrow in zip(self.net(image[None])[-len(self.strides) :], self.narrow, strict=True):
             cells = narrow(level[0] if channels_last else rearrange(level, "1 c h w -> h w c"))
             maps.append(rearrange(F.layer_norm(cells, cells.shape[-1:]), "h w c -> c h w").half())
         return maps
+
+    def map_bytes(self, size: Sequence[int]) -> int:
+        """The size of the maps of an image with these sides."""
+        pixels = math.prod(self._padded(size))
+        values = (
+            pixels // stride**2 * count for stride, count in zip(self.strides, self.channels, strict=True)
+        )
+        return torch.half.itemsize * sum(values)
+
+    def _padded(self, size: Sequence[int]) -> list[int]:
+        return [self.fixed_size or round_up(side, self.strides[-1]) for side in size]
 
 
 def _projection(width: int, narrowed: int) -> nn.Module:

@@ -85,6 +85,17 @@ class TransformerHead(nn.Module):
         self.gate = PairLinear(hidden, config.mlp_dim)
         self.classifier = nn.Linear(config.mlp_dim, predicates)
         self.context_classifier = PairLinear(hidden, predicates)
+        if config.reference_init:
+            self._init_as_reference(hidden)
+
+    def _init_as_reference(self, hidden: int) -> None:
+        nn.init.normal_(self.roles.weight, std=10 / hidden**0.5)
+        nn.init.xavier_normal_(self.classifier.weight)
+        for pair in (self.gate, self.context_classifier):
+            for half in (pair.subject, pair.object):  # Xavier's deviation for the two halves as one layer.
+                nn.init.normal_(half.weight, std=(2 / (2 * hidden + half.out_features)) ** 0.5)
+        for layer in (self.roles, self.classifier, self.gate.subject, self.context_classifier.subject):
+            nn.init.zeros_(layer.bias)
 
     def forward(self, graph: Graph) -> Logits:
         context = self.object_context(graph.nodes, graph.objects)

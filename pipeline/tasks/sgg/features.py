@@ -1,5 +1,6 @@
 """Feature maps of images: from the cache, or through the frozen backbone."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torchvision.transforms.functional import pil_to_tensor
 from pipeline.data.cache import FeatureCache, file_key, stage_key
 from pipeline.data.images import MAX_IMAGE_BYTES, read_image
 from pipeline.tasks.sgg.backbone import Backbone
+from pipeline.tasks.sgg.scenes import Scene
 
 _VERSION = 1  # Raise it when the way from a file to its maps changes.
 
@@ -53,7 +55,15 @@ class FeatureStore:
         stored = self._cache.fetch(image.key, compute)
         return [stored[str(level)].to(device) for level in range(len(stored))]
 
+    def needed_bytes(self, model: Any, scenes: Iterable[Scene]) -> int:
+        """What the cache takes for these scenes' images."""
+        sizes = {scene.image: (scene.width, scene.height) for scene in scenes}
+        return sum(model.backbone.map_bytes(self._resized(size)) for size in sizes.values())
+
     def _read_pixels(self, path: Path) -> Tensor:
         image = read_image(path)
-        width, height = (max(1, round(side * self._image_size / max(image.size))) for side in image.size)
-        return pil_to_tensor(image.resize((width, height), Image.Resampling.BILINEAR))
+        return pil_to_tensor(image.resize(self._resized(image.size), Image.Resampling.BILINEAR))
+
+    def _resized(self, size: tuple[int, int]) -> tuple[int, int]:
+        width, height = (max(1, round(side * self._image_size / max(size))) for side in size)
+        return width, height

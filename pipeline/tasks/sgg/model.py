@@ -34,6 +34,9 @@ class SceneGraphModel(nn.Module):
             None if backbone is None else Appearance(config, backbone.strides, backbone.channels)
         )
         self.position = mlp(*_POSITION_WIDTHS)
+        for place in range(1, len(self.position), 2) if config.position_dropout else ():
+            # Dropout joins each ReLU, so that the linear layers keep their names.
+            self.position[place] = nn.Sequential(nn.ReLU(), nn.Dropout(config.position_dropout))
         self.label_embedding = None if self.predicts_labels else nn.Embedding(classes, config.embed_dim)
         label_width = 0 if self.predicts_labels else config.embed_dim
         self.node_input = nn.Linear(appearance_width + _POSITION_WIDTHS[-1] + label_width, config.hidden_dim)

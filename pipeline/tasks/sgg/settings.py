@@ -39,6 +39,8 @@ KEYS: Table = (
     Keys("model.image_size", between(32, 4096)),
     Keys("model.rho model.beta data.positive_fraction", SHARE),
     Keys("model.dropout model.appearance_dropout data.box_jitter data.match_iou data.min_score", BELOW_ONE),
+    Keys("model.reference_init data.train_all_pairs", before=False),
+    Keys("model.position_dropout", BELOW_ONE, before=0.0),
     Keys("data.images data.zero_shot", effect=Effect.PLACE),
     Keys("data.box_frame", one_of(BOX_FRAMES), before="upright"),
     Keys("data.detection_classes", before=""),

@@ -1,5 +1,6 @@
 """Puts the scene graph task together."""
 
+import dataclasses
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -41,6 +42,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         # Cached features show an image only as it is.
         mirror_table(data.vocabulary.predicates) if config.data.mirror and not data.uses_images else None,
     )
+    training = dataclasses.replace(sampling, overlap_only=False) if config.data.train_all_pairs else sampling
     features = None
     if data.uses_images:
         features = FeatureStore(
@@ -48,7 +50,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         )
     layout = None
     if "train" in data.splits and plan.may_compile:
-        layout = batches.plan_layout(data.splits["train"], sampling, plan.largest_share, config.data.buckets)
+        layout = batches.plan_layout(data.splits["train"], training, plan.largest_share, config.data.buckets)
     recall = RecallEvaluator(
         data.vocabulary.predicates,
         _zero_shot_table(config, data, assets),
@@ -56,6 +58,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         skip_undetected=config.data.skip_undetected,
     )
     scorer = Scorer(recall, config.model.protocol, data.splits)
+    scenes = [scene for split in data.splits.values() for scene in split]
     shown = [name for name in data.splits if name != "train" or request.mode in ("train", "check")]
     return Task(
         model=model,
@@ -65,11 +68,15 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         ),
         eval_fn=partial(inference.eval_fn, logit_adjustment=config.model.logit_adjustment),
         freeze=["statistics", "backbone"] if features else ["statistics"],
-        splits={name: SceneDataset(data.splits[name], name, sampling, features) for name in shown},
+        splits={
+            name: SceneDataset(data.splits[name], name, training if name == "train" else sampling, features)
+            for name in shown
+        },
         collate_fn=batches.collate,
         bucket_fn=partial(batches.collate, layout=layout) if layout else None,
         prepare_fn=features.prepare if features else None,
         encode_fn=partial(batches.encode, features) if features else None,
+        cache_fn=partial(features.needed_bytes, scenes=scenes) if features else None,
         align_fn=pad_alike if layout else None,
         score_fn=scorer.score,
         summarize_fn=scorer.summarize,

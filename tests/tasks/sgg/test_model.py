@@ -116,6 +116,29 @@ def test_an_image_with_no_pair_scores_zero_unless_it_is_skipped(tmp_path, splits
     assert totals_of(task, "test")["images"] == count
 
 
+def test_overlap_can_be_asked_of_evaluation_alone(demo_root):
+    def pairs(task, split):
+        return sum(len(task.splits[split][index].pairs) for index in range(len(task.splits[split])))
+
+    plain, both, scored = (
+        build(demo_root, **SGDET, data__overlap_only=overlap, data__train_all_pairs=train_all)
+        for overlap, train_all in ((False, False), (True, False), (True, True))
+    )
+    assert pairs(both, "train") < pairs(scored, "train") == pairs(plain, "train")
+    assert pairs(both, "val") == pairs(scored, "val") < pairs(plain, "val")
+
+
+def test_the_references_first_weights_and_position_dropout(demo_root):
+    changes = {"model__reference_init": True, "model__position_dropout": 0.5, "model__hidden_dim": 64}
+    model = build(demo_root, **changes).model
+    assert model.state_dict().keys() == build(demo_root).model.state_dict().keys()
+    assert float(model.head.roles.weight.detach().std()) == pytest.approx(10 / 64**0.5, rel=0.05)
+    gate = torch.cat([model.head.gate.subject.weight, model.head.gate.object.weight], 1).detach()
+    assert float(gate.std()) == pytest.approx((2 / sum(gate.shape)) ** 0.5, rel=0.05)
+    boxes = torch.rand(4, 9)
+    assert not torch.equal(model.train().position(boxes), model.eval().position(boxes))
+
+
 def test_full_takes_a_step_on_data_in_vg150s_layout(tmp_path):
     graphs = random_graphs(4)
     write_vg150(tmp_path, {"train": graphs})
