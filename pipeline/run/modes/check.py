@@ -1,4 +1,4 @@
-"""`--mode=check`: reads all the data, reports, and draws samples."""
+"""`--mode=check`: reads all the data, draws samples, and says what the run will need."""
 
 import logging
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from pipeline.run.feed import loading
 from pipeline.run.feed.workers import run_jobs
 from pipeline.run.logs import console
 from pipeline.run.loop import pictures
-from pipeline.run.modes import opening
+from pipeline.run.modes import needs, opening
 from pipeline.run.modes.context import run_context
 
 log = logging.getLogger(__name__)
@@ -56,6 +56,12 @@ def check(config: ConfigDict, output: Path) -> None:
             output.mkdir(parents=True, exist_ok=True)
             with order.generators_kept():
                 task.preview_fn(_examples(task.splits["train"]), output)
+        if context.group.is_main:
+            with order.generators_kept():
+                table, warnings = needs.needs(config, task)
+            console.show_table(table)
+            for warning in warnings:
+                log.warning("%s", warning)
 
 
 def _examples(split: Any) -> Iterator[Any]:
