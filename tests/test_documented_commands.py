@@ -16,8 +16,8 @@ from tests.runs import ROOT, flags
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BRIEF = {"data.demo_size": 16, "train.steps": 2, "log.tensorboard": False}
 BRIEF_SEARCH = {"data.demo_size": 16, "tune.trials": 2, "tune.epochs": 1, "tune.epoch_examples": 16}
-ONLY_CHECKED = re.compile(r"model\.detector|tune\.engine=ray|data\.train=|torchrun|srun")
-"""These need a download, a launcher or real data."""
+ONLY_CHECKED = re.compile(r"model\.detector|tune\.engine=ray|data\.train=|init_from=\S+\.pth|torchrun|srun")
+"""These need a download, a launcher, real data or another project's checkpoint."""
 
 
 def commands_of(page):
