@@ -6,6 +6,7 @@ After adding something public, record it: python -m tests.test_public_interface
 import dataclasses
 import inspect
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,22 @@ def test_nothing_recorded_has_changed_and_nothing_public_is_unrecorded():
     recorded, present = json.loads(RECORD.read_text()), interface()
     assert breaks(recorded, present) == []
     assert present == recorded, __doc__
+
+
+def test_every_public_function_explains_its_arguments():
+    members = {
+        name: getattr(home, name)
+        for home in (pipeline, pipeline.optim, pipeline.schedules)
+        for name in home.__all__
+    }
+    unexplained = [
+        f"{name}({argument})"
+        for name, function in members.items()
+        if inspect.isfunction(function)
+        for argument in arguments(function)
+        if not re.search(rf"\b{argument}\b", function.__doc__ or "")
+    ]
+    assert unexplained == []
 
 
 @pytest.mark.parametrize(

@@ -126,9 +126,9 @@ class Jitted:
             return
         from pipeline.compiler.python_state import PythonState
 
-        before = PythonState(_roots(self._fn, state))
+        before = PythonState(roots_of(self._fn, state))
         yield
-        changed = before.differences(PythonState(_roots(self._fn, state))) + before.overwritten()
+        changed = before.differences(PythonState(roots_of(self._fn, state))) + before.overwritten()
         # The graphs take their weights from the state, which may share its tensors with the module.
         weights = {f"model.{name}" for name in weight_aliases(state.task.model)}
         if path := next(
@@ -230,7 +230,7 @@ class Jitted:
             examples[0] = examples[0].to(state.device)
         first_buffer = 2 + len(state.params)
         around = tracing.Surroundings(
-            roots=_roots(self._fn, state),
+            roots=roots_of(self._fn, state),
             harmless=self._harmless,
             frozen=range(split - len(state.frozen), split),
             buffers=range(first_buffer, first_buffer + len(state.buffers)),
@@ -279,7 +279,7 @@ def _plain_runner(compiled: Callable[..., Sequence[Tensor]]) -> _Runner:
     return lambda state, batch: compiled(*state, *batch)
 
 
-def _roots(fn: Callable[..., Any], state: TrainState) -> dict[str, Any]:
+def roots_of(fn: Callable[..., Any], state: TrainState) -> dict[str, Any]:
     """Where the user's code, and so any Python state of a step, is reached from."""
     task = state.task
     functions = {name: getattr(task, name) for name in ("loss_fn", "count_fn", "eval_fn", "empty_fn")}

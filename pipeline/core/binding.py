@@ -4,13 +4,25 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from pipeline.core import modes, patterns
 from pipeline.core.errors import InputError
+
+
+class _Host(nn.Module):
+    """Lets one `functional_call` cover any function of the model, a backward pass included."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, fn: Callable[..., Any], *args: Any) -> Any:
+        return fn(self.model, *args)
 
 
 @dataclass(frozen=True)
@@ -18,37 +30,28 @@ class Binding:
     """Where each named weight goes in a module, and which submodules train."""
 
     modules: tuple[nn.Module, ...]
-    """The model and all its submodules."""
     train_flags: tuple[bool, ...]
-    slots: tuple[tuple[nn.Module, str, str, str], ...]
-    """(module, "_parameters" or "_buffers", key there, name in the state). A tied weight has several."""
+    slots: tuple[tuple[str, str], ...]
+    """(path from the host, name in the state). Tied weights have one name and several paths."""
     frozen_names: frozenset[str]
     parameter_names: frozenset[str]
     recurrent_names: frozenset[str]
     """The weights of recurrent layers, which cuDNN moves into one block of memory."""
+    host: _Host = field(compare=False)
 
     @property
     def model(self) -> nn.Module:
-        return self.modules[0]
+        return self.host.model
 
     def call(
         self, weights: dict[str, Tensor], fn: Callable[..., Any], *args: Any, train: bool
     ) -> tuple[Any, dict[str, Tensor]]:
         """`fn(model, *args)`, and the tensors that the model assigned in place of the given ones."""
-        # torch.func.functional_call does the same, but looks every path up anew at each call.
-        places = [(getattr(module, table), key, name) for module, table, key, name in self.slots]
-        originals = [table[key] for table, key, _ in places]
-        try:
-            for table, key, name in places:
-                table[key] = weights[name]
-            with self._mode(train):
-                result = fn(self.model, *args)
-            return result, {
-                name: table[key] for table, key, name in places if table[key] is not weights[name]
-            }
-        finally:
-            for (table, key, _), original in zip(places, originals, strict=True):
-                table[key] = original
+        placed = {path: weights[name] for path, name in self.slots}
+        with self._mode(train):
+            result = torch.func.functional_call(self.host, placed, (fn, *args), tie_weights=False)
+        assigned = {name: placed[path] for path, name in self.slots if placed[path] is not weights[name]}
+        return result, assigned
 
     @contextlib.contextmanager
     def _mode(self, train: bool) -> Iterator[None]:
@@ -89,18 +92,17 @@ def bind(model: nn.Module, freeze: Sequence[str]) -> Binding:
             )
     name_of = {id(weight): name for name, weight in weights.items()}
     slots = tuple(
-        (module, table, key, name_of[id(weight)])
-        for module in model.modules()
-        for table in ("_parameters", "_buffers")
-        for key, weight in getattr(module, table).items()
-        if weight is not None
+        (path, name_of[id(weight)])
+        for prefix, module in model.named_modules(prefix="model")
+        for members in (module.named_parameters, module.named_buffers)
+        for path, weight in members(prefix, recurse=False, remove_duplicate=False)
     )
     frozen = select(model, freeze, "freeze")
     modules = tuple(model.modules())
     layers = [module for module in modules if isinstance(module, nn.RNNBase)]
     recurrent = frozenset(name_of[id(weight)] for layer in layers for weight in layer.parameters())
     parameters = frozenset(dict(model.named_parameters()))
-    binding = Binding(modules, _train_flags(model), slots, frozen, parameters, recurrent)
+    binding = Binding(modules, _train_flags(model), slots, frozen, parameters, recurrent, _Host(model))
     binding = with_parts_in_eval_mode(binding, frozenset())
     _warn_of_pretrained_parts_in_eval_mode(binding)
     return binding

@@ -274,7 +274,14 @@ def adam(
     groups: Sequence[Group] = (),
     mask: DecayMask | None = None,
 ) -> Optimizer:
-    """`torch.optim.Adam`: the decay joins the gradient. The keywords are those of `sgd`."""
+    """`torch.optim.Adam`: the decay joins the gradient.
+
+    Args:
+        lr, weight_decay, clip_norm, schedule, decay_schedule, groups, mask: As for `sgd`.
+        betas: The decay rates of the two moments.
+        eps: Added to the root of the second moment.
+        amsgrad: Divides by the largest second moment so far.
+    """
     return Optimizer(
         "adam", lr, weight_decay, clip_norm, betas=betas, eps=eps, amsgrad=amsgrad,
         schedule=schedule, decay_schedule=decay_schedule, groups=groups, mask=mask,
@@ -294,7 +301,14 @@ def adamw(
     groups: Sequence[Group] = (),
     mask: DecayMask | None = None,
 ) -> Optimizer:
-    """`torch.optim.AdamW`: param *= 1 - lr * weight_decay, then Adam. The keywords are those of `sgd`."""
+    """`torch.optim.AdamW`: param *= 1 - lr * weight_decay, then Adam.
+
+    Args:
+        lr, weight_decay, clip_norm, schedule, decay_schedule, groups, mask: As for `sgd`.
+        betas: The decay rates of the two moments.
+        eps: Added to the root of the second moment.
+        amsgrad: Divides by the largest second moment so far.
+    """
     return Optimizer(
         "adamw", lr, weight_decay, clip_norm, betas=betas, eps=eps, amsgrad=amsgrad,
         schedule=schedule, decay_schedule=decay_schedule, groups=groups, mask=mask,

@@ -35,7 +35,7 @@ def step_decay(value: float = 1.0, *, every: float, gamma: float) -> Schedule:
 
 
 def milestones(value: float = 1.0, *, at: Sequence[float], gamma: float) -> Schedule:
-    """value * gamma ** (the number of milestones that the count has reached)."""
+    """value * gamma ** (how many of the counts in `at` have been reached)."""
 
     def schedule(count: Tensor) -> Tensor:
         time = _time(count)
@@ -55,7 +55,12 @@ def warmup(schedule: Schedule, *, steps: int, start: float = 0.0) -> Schedule:
 def warmup_cosine(
     peak: float = 1.0, *, total_steps: int, warmup_steps: int = 0, start: float = 0.0, floor: float = 0.0
 ) -> Schedule:
-    """A line from `start` to `peak`, then half a cosine that runs from update 0 and ends at `floor`."""
+    """A line from `start` to `peak`, then half a cosine that runs from update 0 and ends at `floor`.
+
+    Args:
+        total_steps: The count at which the cosine ends.
+        warmup_steps: The length of the line.
+    """
 
     def schedule(count: Tensor) -> Tensor:
         time = _time(count)

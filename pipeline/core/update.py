@@ -22,7 +22,11 @@ Metrics = dict[str, Tensor]
 
 
 def apply_grads(state: TrainState, grads: Grads, aux: Aux) -> TrainState:
-    """The new state of `apply_update`, without the metrics. The arguments are the same."""
+    """The new state of `apply_update`, without the metrics.
+
+    Args:
+        state, grads, aux: As for `apply_update`.
+    """
     return apply_update(state, grads, aux)[0]
 
 

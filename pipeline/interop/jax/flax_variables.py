@@ -52,7 +52,13 @@ def from_flax(
     exclude: Sequence[str] = (),
     ema: bool = False,
 ) -> TrainState:
-    """A copy of `like` with the weights in Linen variables or an NNX state. The keywords are `to_flax`'s."""
+    """A copy of `like` with the weights in Linen variables or an NNX state.
+
+    Args:
+        variables: Linen variables, or `nnx.state(model)`.
+        like: A state of the same model.
+        renames, exclude, ema: As for `to_flax`.
+    """
     rules, found = layout.flax_rules(like.task.model, renames), leaves.named(variables)
     weights = _pair(like, rules, _weights(like, ema), found, exclude).incoming(found)
     fields = {

@@ -42,6 +42,8 @@ def from_optax(
     """A copy of `like` with the moments and the count of an Optax state; `step` moves as the count does.
 
     Args:
+        opt_state: The state of an Optax chain that holds the same rule.
+        like: A state of the same model and optimizer.
         count: The updates made so far, such as a Flax `TrainState.step`. Plain SGD does not keep it.
         renames: As for `to_flax`.
     """

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from pipeline.compiler.jit import _roots
+from pipeline.compiler.jit import roots_of
 from pipeline.compiler.tracing import Surroundings
 from pipeline.core import losses, state_tree, steps
 from pipeline.core.batches import MicroBatches
@@ -54,7 +54,7 @@ def as_jax_step(state: TrainState) -> Callable[[Any, Any], tuple[Any, dict[str, 
         return {name: new for name, new in state_tree.named_tensors(after).items() if name != "rng"}, metrics
 
     # Each stage of `unfreeze_at` is a program of its own, and the step number selects one.
-    starts, roots = [0, *(stage.until for stage in state.settings.stages)], _roots(step_fn, state)
+    starts, roots = [0, *(stage.until for stage in state.settings.stages)], roots_of(step_fn, state)
     stages = [
         Translation(torch_fn, like, Surroundings(roots, step=start), state.device, differentiable=False)
         for start in starts
