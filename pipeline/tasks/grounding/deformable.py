@@ -22,6 +22,8 @@ def deformable_conv(conv: nn.Conv2d, x: Tensor, shifts: Tensor, gates: Tensor) -
     if must_be_deterministic(x):
         # The samples are 45 times the size of a 3 x 3 layer's input, so the backward pass takes them again.
         return checkpoint(_by_indexing, conv, x, shifts, gates, use_reentrant=False, preserve_rng_state=False)
+    # On a GPU, autocast runs the kernel in float32. On a CPU, it would leave the inputs' dtypes mixed.
+    x, shifts, gates = (tensor.to(conv.weight.dtype) for tensor in (x, shifts, gates))
     return deform_conv2d(x, shifts, conv.weight, conv.bias, conv.stride, conv.padding, mask=gates)
 
 

@@ -12,7 +12,8 @@ from pipeline import Request, cli
 from pipeline.tasks.grounding.inference import in_file
 from pipeline.tasks.grounding.views import Augmentation, Sizing, View
 from tests import recipes
-from tests.runs import flags, last_tensors
+from tests.runs import ROOT, flags, last_tensors
+from tests.test_documented_commands import commands_of
 
 pytestmark = pytest.mark.reference
 BRIEF = {"data.batch_size": 2, "train.accum_steps": 1, "data.num_workers": 0, "model.image_size": 64}
@@ -203,6 +204,17 @@ def test_linear_probing_and_prompt_tuning_train_their_part_alone(expected, recip
     params = {k: v for k, v in last_tensors(tmp_path / "run").items() if k.startswith("params.")}
     assert {name.split(".")[1] for name in params} == {trained}
     assert all(weight.any() for weight in params.values())
+
+
+@pytest.mark.slow
+def test_the_documented_fine_tuning_command_trains_in_mixed_precision(expected, coco, tmp_path):
+    _, tokenizer = write_case(expected, "tiny", tmp_path)
+    page = ROOT / "docs" / "reference_checkpoints.md"
+    [command] = [arguments for line, arguments in commands_of(page) if "schedule=plateau" in line]
+    settings = {"data.root": coco, "data.num_workers": 0, "model.image_size": 64, "train.steps": 16}
+    settings |= {"train.eval_every_epochs": 0, "log.pictures": 0, "compile": "off"}
+    assert cli.run([*command, "--config=grounding:full", "--workdir=run", *tokenizer, *flags(settings)]) == 0
+    assert last_tensors(tmp_path / "run")["opt_state.count"] > 0
 
 
 def test_a_prompt_tuned_file_shifts_each_tokens_features(expected, tmp_path):

@@ -134,8 +134,9 @@ def test_a_class_list_of_1200_trains_and_is_scored(tmp_path):
     assert len(example.questions) == 15
 
 
-def test_mixed_precision(coco):
-    task = build(coco, model__score_threshold=0.0)
+@pytest.mark.parametrize("deformable", [False, True])
+def test_mixed_precision(coco, deformable):
+    task = build(coco, model__score_threshold=0.0, model__deformable=deformable)
     batch = batch_of(task, examples_of(task, "train"))
     state = pipeline.init_state(task, optim.sgd(0.1), precision="bf16")
     assert_close(pipeline.train_step(state, batch)[1]["loss"], gradients(task, batch)[1]["loss"], rtol=0.05)
@@ -147,6 +148,7 @@ def test_mixed_precision(coco):
 def test_the_full_preset_takes_a_step(coco, tmp_path):
     settings = {"data.batch_size": 1, "data.num_workers": 0, "train.steps": 1, "train.accum_steps": 1}
     settings |= {"model.image_size": 128, "model.backbone_weights": "random", "guard.max_empty_share": 1.0}
+    settings["precision"] = "fp32"  # In fp16, the first steps overflow until the loss scale has come down.
     train(tmp_path / "run", settings, tiny_config(coco, "full"))
     assert column(tmp_path / "run", "train", "grad_norm")[0] > 0
     assert last_tensors(tmp_path / "run")["opt_state.count"] == 1
