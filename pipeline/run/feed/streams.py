@@ -115,10 +115,6 @@ class Stream:
                 self._add_reader(index, first.readers, None)
             return
         marks, self._turn, self._used, _ = self._start
-        if any(mark and mark.state is None and mark.before for mark in marks):
-            log.info(
-                "The stream has no state_dict that can be stored, so it is read again up to where it was."
-            )
         readers = [self._add_reader(index, len(marks), mark) for index, mark in enumerate(marks)]
         self._chunks = [next(reader) if mark else None for reader, mark in zip(readers, marks, strict=True)]
         self._pass_number = max(mark.pass_number for mark in marks if mark)
@@ -204,6 +200,8 @@ class _Reader(IterableDataset[Chunk | InputError]):
                 if (first := next(chunks)).mark.digest == mark.digest:
                     return itertools.chain([first], chunks)
             self._use_fresh_copy()
+        if mark.before and not self.index:
+            log.info("No state_dict brings the stream back to where it was, so it is read again up to there.")
         chunks = self._pass(mark.pass_number)
         return itertools.dropwhile(
             lambda chunk: chunk.mark.before < mark.before and not chunk.ends_pass, chunks
