@@ -293,6 +293,7 @@ def test_batchnorm_after_a_transpose_runs_as_a_traced_graph():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_torchscript_module_is_traced():
     state = pipeline.init_state(
         pipeline.Task(torch.jit.script(mlp(batchnorm=True)), classify), optim.sgd(0.1)

@@ -1,6 +1,7 @@
 import re
 import shutil
 
+import optax
 import pytest
 import torch
 from torch import nn
@@ -107,3 +108,25 @@ def test_a_tasks_cache_takes_what_it_foretells(name, tmp_path):
         path.stat().st_size for path in tmp_path.glob("features/*/*/*") if "videos" not in path.parts[-3]
     )
     assert task.cache_fn(task.model) == pytest.approx(stored, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        configured({"optim.name": "adafactor"}),
+        with_task(optimizer_fn=lambda task: lambda steps: pipeline.optim.from_optax(optax.adam(1e-3))),
+    ],
+)
+def test_an_optimizer_that_needs_values_is_left_out_with_a_warning(config):
+    rows, [warning] = needs_of(config)
+    assert rows["parameters"] == "83 trained, 0 frozen"
+    assert "state is not counted" in warning
+
+
+def test_a_stream_of_no_stated_length_can_still_be_checked():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(9))
+
+    config = with_task(splits=lambda task: {"train": Stream()})
+    assert needs_of(configured({"train.steps": None}, config))[0]["all"].startswith("unknown")

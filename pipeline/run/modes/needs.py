@@ -18,8 +18,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import IterableDataset
 
-from pipeline.core import modes
+from pipeline.core import modes, optim
 from pipeline.core.batches import map_tensors
+from pipeline.core.errors import InputError
 from pipeline.core.gradients import compute_grads
 from pipeline.core.parallel import DataParallel
 from pipeline.core.state import TrainState
@@ -34,15 +35,23 @@ from pipeline.run.loop.durations import Calendar
 log = logging.getLogger(__name__)
 
 Row = tuple[str, str]
+_TITLE, _COLUMNS = "Needs of one process", ["what", "estimate"]
+_META = torch.device("meta")
 
 
 def needs(config: ConfigDict, task: Task) -> tuple[Table, list[str]]:
     """The needs of one process, and warnings."""
     calendar, fake = Calendar.of(config, task), FakeTensorMode(allow_non_fake_inputs=True)
+    if calendar.batches_per_epoch is None and not config.train.steps:
+        return Table(_TITLE, _COLUMNS, [("all", "unknown, as a stream needs config.train.steps")]), []
     steps = calendar.total_steps(config)
     optimizer = solver.optimizer_for(task, config, config.optim.horizon or steps, calendar)
     with _on_meta(task.model):
-        state = solver.first_state(config, task, optimizer, torch.device("meta"), DataParallel())
+        try:
+            state, warnings = solver.first_state(config, task, optimizer, _META, DataParallel()), []
+        except (InputError, NotImplementedError) as error:
+            state = solver.first_state(config, task, optim.sgd(0.0), _META, DataParallel())
+            warnings = [f"The optimizer's state is not counted, as it cannot be made without values: {error}"]
     with fake:  # Autocast and the choice of kernels go by the device, so the tensors must claim a real one.
         state = map_tensors(lambda x: torch.empty_like(x, device="cpu") if x.is_meta else x, state)
     trained, frozen = (
@@ -54,11 +63,11 @@ def needs(config: ConfigDict, task: Task) -> tuple[Table, list[str]]:
         ("weights and optimizer", _size(_bytes_of(state))),
         *_step_rows(state, config, fake, steps),
     ]
-    warnings: list[str] = []
     if task.cache_fn:
-        row, warnings = _cache_row(task.cache_fn(task.model), config.data.cache_dir, config.data.cache_gb)
+        row, more = _cache_row(task.cache_fn(task.model), config.data.cache_dir, config.data.cache_gb)
         rows.append(row)
-    return Table("Needs of one process", ["what", "estimate"], rows), warnings
+        warnings += more
+    return Table(_TITLE, _COLUMNS, rows), warnings
 
 
 @contextlib.contextmanager
