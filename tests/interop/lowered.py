@@ -4,6 +4,7 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -12,6 +13,10 @@ import pipeline
 from pipeline.interop.jax.lowering.translation import plain
 
 UNOPTIMISED = {"xla_backend_optimization_level": 0}  # Compiling takes a fraction of the time.
+
+
+def slow_but(names, quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
 def state_of(model=None, loss_fn=None, **options):

@@ -70,6 +70,7 @@ def test_dropout_follows_the_key():
         apply(params, ones)
 
 
+@pytest.mark.slow
 def test_random_operators_have_torchs_distributions():
     def draw(x):
         chances = torch.tensor([0.1, 0.0, 0.9])

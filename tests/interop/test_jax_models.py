@@ -1,6 +1,7 @@
 """Whole models in JAX against torch: well-known families, and the five tasks' demos."""
 
 import contextlib
+from unittest import mock
 
 import jax
 import pytest
@@ -12,9 +13,10 @@ from pipeline.core import losses
 from pipeline.core.batches import map_tensors
 from pipeline.run.config import building, config_files
 from pipeline.run.feed import loading
+from pipeline.run.feed.training import training_batches
 from tests.helpers import run_steps
 from tests.interop import families
-from tests.interop.lowered import UNOPTIMISED, loss_and_gradient_errors, relative_error, state_of
+from tests.interop.lowered import UNOPTIMISED, loss_and_gradient_errors, relative_error, slow_but, state_of
 from tests.runs import configured
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -23,11 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 TIPS_A_RELU = ("grounding", "planning")
 
 
-def slow_but(names, quick):
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
-
-
-@pytest.mark.parametrize("name", slow_but([*families.NAMED, *families.FURTHER], ["Llama", "U-Net", "LSTM"]))
+@pytest.mark.parametrize("name", slow_but([*families.NAMED, *families.FURTHER], ["Llama", "LSTM"]))
 def test_a_family_has_torchs_loss_and_gradients(name, record_property):
     torch.manual_seed(0)
     model, loss_fn, batch = (families.NAMED | families.FURTHER)[name]()
@@ -44,13 +42,16 @@ def demo(name, cache, steps, double):
     task = building.build_task(config, pipeline.Request())
     state = pipeline.init_state(task, pipeline.optim.sgd(0.0), batch_size=config.data.batch_size)
     loading.prepare(state)
-    batches = list(loading.training_batches(state, config, range(steps), bucketed=True))
+    batches = list(training_batches(state, loading.Feed.of(config), range(steps), bucketed=True))
     if double:
         task.model.double()
         batches = map_tensors(lambda x: x.double() if x.is_floating_point() else x, batches)
+    casts = contextlib.nullcontext()
+    if double and name == "kie":  # Its model casts to float32 on the way.
+        casts = mock.patch.object(torch.Tensor, "float", torch.Tensor.double)
     torch.set_default_dtype(torch.float64 if double else torch.float32)
     try:
-        with jax.enable_x64(double):
+        with jax.enable_x64(double), casts:
             yield task, batches, config.data.batch_size
     finally:
         torch.set_default_dtype(torch.float32)
@@ -70,11 +71,16 @@ def test_a_demo_has_torchs_loss_and_gradients(name, tmp_path_factory, record_pro
     assert max(errors) < 1e-4
 
 
-@pytest.mark.parametrize("name", slow_but(tasks.names(), []))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", tasks.names())
 def test_ten_steps_in_jax_between_twenty_here_match_thirty_here(name, tmp_path_factory, record_property):
     schedule = pipeline.schedules.warmup_cosine(total_steps=30, warmup_steps=3, start=0.1)
     optimizer = pipeline.optim.adamw(1e-3, eps=1e-4, clip_norm=1.0, schedule=schedule)
-    with demo(name, tmp_path_factory.getbasetemp(), 30, name != "speech") as (task, batches, rows):
+    with demo(name, tmp_path_factory.getbasetemp(), 30, name != "speech") as (
+        task,
+        batches,
+        rows,
+    ):
         left, _ = run_steps(
             pipeline.init_state(task, optimizer, ema_decay=0.9, batch_size=rows), batches[:10]
         )

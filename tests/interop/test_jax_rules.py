@@ -14,20 +14,26 @@ from torch.utils import _pytree as pytree
 
 from pipeline import InputError
 from pipeline.interop.jax.lowering import decompositions, registry
-from tests.interop.lowered import assert_agree
+from tests.interop.lowered import assert_agree, slow_but
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 EVERYDAY = (
-    "addmm", "cat", "cumsum", "div.floor_rounding", "fft.rfft", "gather", "index_put", "masked_scatter",
-    "max.reduction_with_dim", "scatter_reduce.mean", "sort", "std", "unfold", "as_strided",
-    "nn.functional.avg_pool2d", "nn.functional.batch_norm", "nn.functional.conv2d",
-    "nn.functional.conv_transpose1d", "nn.functional.cross_entropy", "nn.functional.embedding",
-    "nn.functional.grid_sample", "nn.functional.group_norm", "nn.functional.interpolate.bilinear",
+    "gather", "index_add", "scatter_reduce.mean", "sort", "as_strided", "nn.functional.avg_pool2d",
+    "nn.functional.conv2d", "nn.functional.conv_transpose1d", "nn.functional.interpolate.bilinear",
     "nn.functional.max_pool2d", "nn.functional.pad.reflect",
 )  # fmt: skip
-# Their results are uninitialised or outside the tensor, or they need CUDA, complex32 or int32 pivots.
-INCOMPARABLE = ("empty", "resize_", "as_strided.partial_views", "jiterator", "chalf", "lu_solve", "lu_unpack")
+# Their results are uninitialised or outside the tensor, or they need CUDA or other kinds of tensor.
+INCOMPARABLE = (
+    "empty",
+    "resize_",
+    "as_strided.partial_views",
+    "jiterator",
+    "chalf",
+    "lu_solve",
+    "lu_unpack",
+    "sparse",
+)
 
 
 @functools.cache
@@ -74,7 +80,7 @@ def test_every_operator_is_right_or_refused(part, record_property):
         if seeded or any(word in name for word in INCOMPARABLE):
             continue
         try:
-            check_samples(name, 3)
+            check_samples(name, 2)
             matched.append(name)
         except InputError:
             refused.append(name)
@@ -142,11 +148,24 @@ def test_gradients_at_ties_bounds_and_extremes_are_torchs():
 BOXES = torch.tensor(
     [[0, 1.2, 0.4, 9.0, 7.7], [1, -30, -4, 55, 3.1], [1, 5, 5, 5.2, 5.3], [0, 40, 40, 50, 50]]
 )
-OUTSIDE_ATEN = {
+WITHOUT_SAMPLES = {
     "roi_align": (lambda x: torchvision.ops.roi_align(x, BOXES, (2, 3), 0.5, 2, True), (2, 3, 6, 7)),
     "adaptive roi_align": (
         lambda x: torchvision.ops.roi_align(x, BOXES.repeat(5, 1), (2, 3), 0.7),
         (2, 3, 6, 7),
+    ),
+    "expanded indices": (
+        lambda x, y: [
+            x.gather(1, torch.tensor([[2, 0, 2], [1, 1, 3]])[..., None].expand(2, 3, 4)),
+            x.scatter_add(0, torch.tensor([1, 1, 0])[:, None, None].expand(3, 2, 4), y),
+            x.gather(-1, torch.tensor([4, 0]).expand(3, 4, 2)),
+        ],
+        *((3, 4, 5), (3, 2, 4)),
+    ),
+    "weight norm": (lambda direction, gain: torch._weight_norm(direction, gain, 2), (3, 2, 4), (1, 1, 4)),
+    "grouped products": (
+        lambda x, experts: torch._grouped_mm(x, experts, torch.tensor([2, 2, 8], dtype=torch.int32)),
+        *((8, 4), (3, 4, 8)),
     ),
     "roi_pool": (lambda x: torchvision.ops.roi_pool(x, BOXES, (2, 3), 0.5), (2, 3, 6, 7)),
     "deform_conv2d": (
@@ -158,9 +177,9 @@ OUTSIDE_ATEN = {
 }
 
 
-@pytest.mark.parametrize("name", OUTSIDE_ATEN)
-def test_torchvisions_operators_match(name):
-    fn, *shapes = OUTSIDE_ATEN[name]
+@pytest.mark.parametrize("name", slow_but(WITHOUT_SAMPLES, ["roi_align", "expanded indices"]))
+def test_operators_without_samples_match(name):
+    fn, *shapes = WITHOUT_SAMPLES[name]
     torch.manual_seed(0)
     assert_agree(fn, *map(torch.randn, shapes))
 

@@ -88,6 +88,7 @@ def test_a_step_of_several_updates_with_a_gradient_penalty():
     assert_same_steps(state, step_fn=pipeline.one_step(step_fn))
 
 
+@pytest.mark.slow
 def test_two_gradients_of_one_step_share_their_dropout():
     def grads_fn(state, batch):
         (grads, aux), (_, again) = (pipeline.compute_grads(state, batch) for _ in range(2))
@@ -99,6 +100,7 @@ def test_two_gradients_of_one_step_share_their_dropout():
     assert metrics["loss"] == pytest.approx(metrics["again"])
 
 
+@pytest.mark.slow
 def test_unfreezing_and_an_optax_schedule():
     optimizer = optim.sgd(optax.linear_schedule(0.2, 0.1, 3))
     assert_same_steps(pipeline.init_state(mlp_task(batchnorm=True), optimizer, unfreeze_at={"1": 2}))
@@ -116,6 +118,7 @@ def test_the_carry_and_micro_batches():
     assert assert_same_steps(pipeline.init_state(task, optim.sgd(0.5), batch_size=12), batches).carry[0].any()
 
 
+@pytest.mark.slow
 def test_the_loss_scale_of_fp16():
     state = pipeline.init_state(mlp_task(), optim.sgd(0.1), precision="fp16")
     state.loss_scale["scale"].fill_(2.0**22)

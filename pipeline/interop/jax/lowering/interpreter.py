@@ -134,6 +134,9 @@ class _Interpreter:
         kwargs = {name: named[name] for name in by_name if name in rule.keywords or name not in _PLACEMENT}
         if "out" in rule.keywords:
             kwargs["out"] = out
+        if "index_strides" in rule.keywords:
+            strides = _example(node.args[2]).stride()  # type: ignore[arg-type]
+            kwargs["index_strides"] = [stride if isinstance(stride, int) else None for stride in strides]
         if "key" in rule.keywords:
             kwargs["key"] = jax.random.fold_in(self.key, node.meta["draw"])
         return rule.fn(*(value for name, value in named.items() if name not in by_name), **kwargs)

@@ -197,7 +197,8 @@ def _xlogy(x: Any, y: Any) -> Array:
 def _digamma(x: Array) -> Array:
     """JAX's derivative of it is wrong below 0, so those values come from the reflection formula."""
     negative = x < 0
-    reflection = jnp.pi / jnp.tan(jnp.pi * jnp.where(negative, x % 1, 0.25))
+    angle = jnp.pi * jnp.where(negative, x % 1, 0.25)
+    reflection = jnp.pi * jnp.cos(angle) / jnp.sin(angle)
     return lax.digamma(jnp.where(negative, 1 - x, x)) - jnp.where(negative, reflection, 0)
 
 

@@ -88,26 +88,35 @@ def _index_select(x: Array, axis: int, index: Array) -> Array:
     return x.at[along(x, axis, index)].get(mode="fill", wrap_negative_indices=False)
 
 
+def _places(index: Array, axis: int, index_strides: Sequence[int]) -> tuple[Any, ...]:
+    """The subscript of `gather` and `scatter`. An index that was expanded along the last axes takes whole
+    rows there, which is several times faster than taking each element."""
+    axis, rank = axis % index.ndim, index.ndim
+    while rank > axis + 1 and index_strides[rank - 1] == 0:
+        rank -= 1
+    grid = list(jnp.ix_(*map(jnp.arange, index.shape[:rank])))
+    grid[axis] = index[..., *[0] * (index.ndim - rank)]
+    return (*grid, *map(slice, index.shape[rank:]))
+
+
 @rule("gather")
-def _gather(x: Array, axis: int, index: Array, *, sparse_grad: bool) -> Array:
+def _gather(x: Array, axis: int, index: Array, *, sparse_grad: bool, index_strides: Any) -> Array:
     if index.size == 0:
         return jnp.zeros(index.shape)
     x, index = jnp.atleast_1d(x, index)
-    axis %= x.ndim
-    x = lax.slice(x, [0] * x.ndim, [*index.shape[:axis], x.shape[axis], *index.shape[axis + 1 :]])
-    return jnp.take_along_axis(x, jnp.where(index < 0, x.shape[axis], index), axis, mode="fill")
+    return x.at[_places(index, axis, index_strides)].get(mode="fill", wrap_negative_indices=False)
 
 
 @rule("scatter_reduce")
-def _scatter_reduce(x: Array, axis: int, index: Array, source: Any, how: str, *, include_self: bool) -> Array:
+def _scatter_reduce(
+    x: Array, axis: int, index: Array, source: Any, how: str, *, include_self: bool, index_strides: Any
+) -> Array:
     if index.size == 0:
         return x
     x, index = jnp.atleast_1d(x, index)
     source = jnp.asarray(source, x.dtype)
     source = lax.slice(source, [0] * x.ndim, index.shape) if source.ndim else source
-    grid = list(jnp.indices(index.shape, index.dtype, sparse=True))
-    grid[axis] = index
-    places = tuple(grid)
+    places = _places(index, axis, index_strides)
     if how == "set":
         return overwritten(x, places, source)
     if not include_self:
@@ -122,11 +131,12 @@ def _scatter_reduce(x: Array, axis: int, index: Array, source: Any, how: str, *,
 
 
 @rule("scatter")
-def _scatter(x: Array, axis: int, index: Array, source: Any, *, reduce: str = "set") -> Array:
-    return _scatter_reduce(x, axis, index, source, reduce, include_self=True)
+def _scatter(*args: Any, reduce: str = "set", index_strides: Any) -> Array:
+    x, axis, index, source = args
+    return _scatter_reduce(x, axis, index, source, reduce, include_self=True, index_strides=index_strides)
 
 
-rule("scatter_add")(lambda x, axis, index, source: _scatter(x, axis, index, source, reduce="add"))
+rule("scatter_add")(lambda *args, index_strides: _scatter(*args, reduce="add", index_strides=index_strides))
 
 
 @rule("embedding")

@@ -158,6 +158,13 @@ def vector_norm(x: Array, degree: float, axes: Axes, keepdim: bool = False, *, o
     return root_or_zero(root_or_zero(sizes, 1 / degree).sum(axes), degree)
 
 
+@rule("_weight_norm_interface_backward", promote="result")
+def _weight_norm_backward(grad: Array, direction: Array, gain: Array, norms: Array, axis: int) -> Any:
+    others = tuple(other for other in range(direction.ndim) if other != axis)
+    gain_grad = (grad * direction).sum(others, keepdims=True) / norms
+    return gain / norms * (grad - direction * gain_grad / norms), gain_grad
+
+
 @rule("native_layer_norm", promote="result")
 def _layer_norm(x: Array, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Array, ...]:
     axes = tuple(range(-len(shape), 0))

@@ -15,10 +15,15 @@ from pipeline.interop.jax.lowering.registry import rule
 
 Arrays = Sequence[Array]
 
+_SMALL = 2**13
+
 
 @rule("purestep::global_norm")
 def _global_norm(arrays: Arrays, *, out: Any) -> Array:
-    squares = [jnp.square(jnp.abs(array).astype(out.dtype)).sum() for array in arrays]
+    sizes = [(jnp.abs(array) if jnp.iscomplexobj(array) else array).astype(out.dtype) for array in arrays]
+    small = [part.ravel() for part in sizes if part.size < _SMALL]  # One kernel serves them all.
+    parts = [part for part in sizes if part.size >= _SMALL] + ([jnp.concatenate(small)] if small else [])
+    squares = [jnp.square(part).sum() for part in parts]
     return jnp.sqrt(sum(squares[1:], squares[0]))
 
 
@@ -60,6 +65,9 @@ def _adam(params: Arrays, grads: Arrays, mu: Arrays, nu: Arrays, nu_max: Arrays,
         -jnp.expm1((count + 1).astype(lr.dtype) * jnp.log1p(beta - 1)) for beta in (beta1, beta2)
     )
     rate, correction = lr / first_share, jax.lax.rsqrt(second_share)
+    # XLA would compute the moments again for the parameter, and so copy the old ones instead of overwriting
+    # them. It never repeats a division, and cannot see that this divisor is 1.
+    one = jnp.where(count < 0, 2, 1).astype(lr.dtype)
 
     @partial(jax.jit, inline=True)
     def update(grad: Array, old: Arrays) -> list[Array]:
@@ -68,9 +76,11 @@ def _adam(params: Arrays, grads: Arrays, mu: Arrays, nu: Arrays, nu_max: Arrays,
         if decay is not None:
             param, grad = (param * (1 - lr * decay), grad) if decoupled else (param, grad + decay * param)
         first, second = beta1 * first + (1 - beta1) * grad, beta2 * second + (1 - beta2) * grad * grad
+        first, second = (moment / one for moment in _kept_unless(apply, [first, second], old[1:3]))
         peak = [jnp.maximum(largest, second) for largest in peak]
         param -= rate * first / (jnp.sqrt(peak[0] if peak else second) * correction + eps)
-        return _kept_unless(apply, [param, first, second, *peak], old)
+        param, *peak = _kept_unless(apply, [param, *peak], [old[0], *old[3:]])
+        return [param, first, second, *peak]
 
     return _for_each(update, grads, params, mu, nu, nu_max)
 
