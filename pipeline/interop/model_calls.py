@@ -1,8 +1,10 @@
 """What an exported model is called with, learnt from how its task calls it on batches of several sizes."""
 
+import builtins
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -60,15 +62,13 @@ class ModelCall:
 
     def describe(self, axes: OpenAxes) -> str:
         """The arguments as Python, with a dtype and a shape for each tensor."""
-        layouts = [
-            str(tensor.dtype).removeprefix("torch.")
-            + str([named.get(*pair) for pair in enumerate(tensor.shape)])
-            for tensor, named in zip(self.tensors, axes, strict=True)
-        ]
+        layouts = []
+        for tensor, named in zip(self.tensors, axes, strict=True):
+            shape = ", ".join(named.get(axis, str(size)) for axis, size in enumerate(tensor.shape))
+            layouts.append(f"{str(tensor.dtype).removeprefix('torch.')}[{shape}]")
         args, kwargs = self.public(layouts)
-        return ", ".join([*map(str, args), *(f"{key}={value}" for key, value in kwargs.items())]).replace(
-            "'", ""
-        )
+        parts = [*map(str, args), *(f"{key}={value}" for key, value in kwargs.items())]
+        return ", ".join(parts).replace("'", "")
 
 
 class _Given:
@@ -95,7 +95,7 @@ class _CalledError(Exception):
     """Ends the loss at the model's first call, with that call's arguments."""
 
 
-def capture(state: TrainState, batch: Batch) -> ModelCall:
+def capture(state: TrainState, batch: Batch, ema: bool) -> ModelCall:
     """The loss's first call of `forward`. If it makes none, the task's `eval_fn`."""
     task = state.task
 
@@ -104,7 +104,7 @@ def capture(state: TrainState, batch: Batch) -> ModelCall:
 
     try:
         with task.model.register_forward_pre_hook(stop, with_kwargs=True, prepend=True):
-            evaluate_loss(state, batch, ema=False, carry=None)
+            evaluate_loss(state, batch, ema=ema, carry=None)
     except _CalledError as called:
         return ModelCall(task.model, lambda model, *args, **kwargs: model(*args, **kwargs), called.args)  # type: ignore[arg-type]
     if task.eval_fn is None:
@@ -133,7 +133,8 @@ def most_general(
         attempts.append((batch, [_with_rows(first, batch, size) for size in BATCH_SIZES]))
     for axes, samples in attempts:
         try:
-            program = build(first, axes)
+            with _open_lengths():
+                program = build(first, axes)
             _check(program, run, samples)
             return program, axes
         except Exception as error:  # Whatever is not about sizes is raised again by the last attempt.
@@ -144,6 +145,17 @@ def most_general(
     program = build(first, fixed)
     _check(program, run, [first])
     return program, fixed
+
+
+@contextlib.contextmanager
+def _open_lengths() -> Iterator[None]:
+    """Python's `len` must return an int, which would fix the size. Meanwhile, `len(x)` is `x.shape[0]`."""
+    usual = builtins.len
+    builtins.len = lambda x: x.shape[0] if isinstance(x, Tensor) and x.ndim else usual(x)
+    try:
+        yield
+    finally:
+        builtins.len = usual
 
 
 def _varying_axes(calls: Sequence[ModelCall]) -> OpenAxes:

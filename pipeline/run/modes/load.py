@@ -4,6 +4,7 @@ import torch
 from ml_collections import ConfigDict
 from torch import nn
 
+from pipeline.core.state import TrainState
 from pipeline.core.task import Request
 from pipeline.run.config import building
 from pipeline.run.config.paths import PathLike, local_path
@@ -26,7 +27,12 @@ def load(workdir: PathLike, config: ConfigDict | None = None, *, checkpoint: str
     context = Context(config, torch.device("cpu"), Feed.of(config))
     run = RunDir(local_path(workdir, "workdir"))
     state = opening.open_state(context, run, str(checkpoint), Request("export"))
-    weights = {**state.frozen, **state.params, **state.buffers, **(state.ema if context.scorer.ema else {})}
+    return as_module(state, context.scorer.ema)
+
+
+def as_module(state: TrainState, ema: bool) -> nn.Module:
+    """The task's module, overwritten with the state's weights or averages, in eval mode."""
+    weights = {**state.frozen, **state.params, **state.buffers, **(state.ema if ema else {})}
     model = state.task.model
     with torch.no_grad():
         for name, own in [*model.named_parameters(), *model.named_buffers()]:

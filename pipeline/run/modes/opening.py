@@ -51,7 +51,7 @@ def open_state(context: Context, run: RunDir, which: str, request: Request) -> T
     config = context.config
     if changes := identity.differences(records.read_record(run)["config"], config):
         log.info("These settings are not those of the run's training: %s.", listed(changes))
-    assets = records.read_assets(run)
+    assets = None if request.mode == "train" else records.read_assets(run)
     checkpoint = checkpoints.find_together(run, which, context.group, set_aside=False)
     if checkpoint is None:
         raise InputError(f"{run} has no good checkpoint yet.")
