@@ -36,6 +36,7 @@ _EXPORTS = {
     "pipeline.run.modes.find_lr": ("find_lr",),
     "pipeline.run.modes.load": ("load",),
     "pipeline.run.modes.predict": ("predict",),
+    "pipeline.run.modes.reopen": ("reopen",),
     "pipeline.run.modes.train": ("train",),
     "pipeline.run.tuning.search": ("tune",),
 }

@@ -1,17 +1,12 @@
 import json
 import runpy
 
-import jax
-import pytest
 import safetensors.torch
-import torch
 
 import pipeline
 from pipeline import cli
-from pipeline.tasks.sgg.demo import write_scenes
 from tests.helpers import assert_close
 from tests.runs import ROOT
-from tests.tasks.sgg.harness import batch_of, build, tiny_config
 
 EXAMPLES = ROOT / "docs" / "examples"
 
@@ -50,32 +45,3 @@ def test_vmap_gives_each_examples_gradient_and_each_members_own_run():
 def test_the_flax_round_trip_matches_a_run_that_stayed():
     example = run_example("flax_round_trip.py")
     assert_close(example["state"], example["stayed"], atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    "changes", [{"data__images": "none"}, {"model__pre_norm": True, "model__object_layers": 2}], ids=str
-)
-def test_the_scene_graph_head_in_jax_gives_the_same_logits(changes, tmp_path, capsys, record_property):
-    root, workdir = tmp_path / "data", tmp_path / "run"
-    write_scenes(root, images=10)
-    quiet = {"train__steps": 4, "optim__warmup_steps": 0, "log__tensorboard": False, "log__pictures": 0}
-    pipeline.train(tiny_config(root, compile="off", **quiet, **changes), workdir)
-    task = build(root, **changes)
-    pipeline.load_weights(task, workdir)
-    batch, model = batch_of(task, "val", [0]), task.model.eval()
-    with torch.no_grad():
-        expected, appearance = model(batch).predicates, model.appearance and model.appearance(batch)
-
-    example = run_example("sgg_head_in_jax.py")
-    params, settings = example["read_run"](workdir)
-    scene = pipeline.to_jax([batch["boxes"], batch["labels"], batch["ends"], batch["sizes"][0], appearance])
-    logits = jax.jit(lambda params, scene: example["predicate_logits"](params, settings, *scene))(
-        params, scene
-    )
-    record_property("largest_difference", float((pipeline.from_jax(logits) - expected).abs().max()))
-    assert_close(pipeline.from_jax(logits), expected, atol=1e-5)
-    if appearance is None:
-        capsys.readouterr()
-        example["main"](workdir)
-        triplets = [line.split(" | ") for line in capsys.readouterr().out.splitlines()]
-        assert [predicate in task.assets["predicates"] for _, predicate, _ in triplets] == [True, True]

@@ -44,7 +44,7 @@ CLOCK = flags.DEFINE_enum("clock", "seconds", list(CLOCKS), "On a busy machine, 
 
 def measure(workload: Workload, caches: Path) -> report.Measured:
     config = workload.config(compile=False)
-    names = [name for name in CHOSEN.value if name != "jax" or workload.model.has_jax_twin]
+    names = CHOSEN.value
     first_users = {ROUTES[name].cache: name for name in reversed(names)}
     cold = [name for cache, name in first_users.items() if not (caches / cache).exists()]
     # This also fills the task's feature cache, which no route should pay for alone.

@@ -20,7 +20,7 @@ ROUTES = {
     "expert": Route("(b) torch.compile, fused AdamW", cache="dynamo"),
     "lightning": Route("(c) Lightning, as (b)", cache="dynamo"),
     "accelerate": Route("(d) Accelerate, as (b)", cache="dynamo"),
-    "jax": Route("(e) JAX and Optax"),
+    "jax": Route("(e) JAX, by as_jax_step"),
     "uncompiled": Route("purestep, uncompiled"),
     "compiled": Route("purestep, compiled", cache="purestep"),
 }

@@ -51,7 +51,6 @@ class Model:
     batches: int
     """Steps in a round."""
     overrides: Sequence[tuple[str, str]] = ()
-    has_jax_twin: bool = False
 
 
 _DIGITS = (
@@ -66,8 +65,8 @@ _WIDE = (
     ("model.reference_init", "false"),
 )
 MODELS = {
-    "narrow": Model("sgg:small", "sgg/vrd", 100, has_jax_twin=True),
-    "wide": Model("sgg:full", "sgg/vrd", 6, _WIDE, has_jax_twin=True),
+    "narrow": Model("sgg:small", "sgg/vrd", 100),
+    "wide": Model("sgg:full", "sgg/vrd", 6, _WIDE),
     "sgg": Model("sgg:small", "sgg/robot", 24, (("model.appearance_dropout", "0"),)),
     "kie": Model("kie:small", "kie/sroie", 12),
     "speech": Model("speech:small", "speech", 3, _DIGITS),
