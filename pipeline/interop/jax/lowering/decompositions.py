@@ -12,8 +12,6 @@ from torch.utils import _pytree as pytree
 
 aten = torch.ops.aten
 
-_NORMS = ("native_batch_norm", "native_group_norm")
-
 
 def is_composite(func: Any) -> bool:
     """Whether torch itself computes the operator by calling others."""
@@ -36,7 +34,7 @@ def decompose(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if func not in decomposition_table:
         return NotImplemented
     result = decomposition_table[func](*args, **kwargs)
-    if name.lstrip("_").startswith(_NORMS) and not name.endswith("backward"):
+    if name.lstrip("_").startswith("native_batch_norm") and not name.endswith("backward"):
         return result[0], *(statistic.detach() for statistic in result[1:])  # Autograd passes these by.
     return result
 

@@ -84,7 +84,11 @@ def of_result(operator: Any, operands: Sequence[Bound], args: Sequence[Any]) -> 
         return widest(operands[1:])
     if can_widen(operator):
         return widest(operands)
-    return widest([exactly(count), *(Bound(*(min(limit, LIMIT) for limit in bound)) for bound in operands)])
+    # An open size may be anything, but is likely to be near the one that was traced.
+    usual = max((size if isinstance(size, int) else size.node.hint for size in sizes), default=0)
+    return widest(
+        [Bound(count, usual), *(Bound(*(min(limit, LIMIT) for limit in bound)) for bound in operands)]
+    )
 
 
 def _product(bounds: Sequence[Bound]) -> Bound:
