@@ -32,7 +32,7 @@ DATA = flags.DEFINE_string(
     "data", None, "The folder that holds sgg/vrd, kie/sroie and the rest.", required=True
 )
 NAMES = flags.DEFINE_list("models", list(MODELS), "The models to measure.")
-CHOSEN = flags.DEFINE_list("routes", [name for name in ROUTES if name != "twin"], "The routes to measure.")
+CHOSEN = flags.DEFINE_list("routes", list(ROUTES), "The routes to measure.")
 ROUNDS = flags.DEFINE_integer("rounds", 5, "Timed rounds.", lower_bound=1)
 BATCHES = flags.DEFINE_integer("batches", None, "Steps in a round. By default, by the model.", lower_bound=2)
 LOOPS = flags.DEFINE_bool("loops", True, "Also times the whole loops.")
@@ -62,7 +62,7 @@ def measure(workload: Workload, caches: Path) -> report.Measured:
     if LOOPS.value:
         measured.loading_seconds = workloads.loading_seconds(workload)
         jobs: dict[str, Job] = {}
-        for name in (name for name in steps if name not in ("jax", "twin")):
+        for name in (name for name in steps if name != "jax"):
             if name in OURS:
                 jobs[f"{name} step"] = job(name, routes.step_of_the_loop)
             jobs[name] = job(name, routes.train, True)

@@ -100,8 +100,6 @@ def comparisons(measured: Measured) -> list[str]:
             lines.append(
                 f"{ROUTES[ours].title}, against {ROUTES[peer].title}: {_spread(measured.speeds(ours, peer))}"
             )
-    if {"jax", "twin"} <= measured.steps.keys():
-        lines.append(f"as_jax_step, against its twin: {_spread(measured.speeds('jax', 'twin'))}")
     for name, rounds in measured.loop_steps.items():
         if name in measured.loops and (pairs := measured.paired(measured.loops[name], rounds)):
             loop, step = map(sum, zip(*pairs, strict=True))

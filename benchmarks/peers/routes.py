@@ -21,7 +21,6 @@ ROUTES = {
     "lightning": Route("(c) Lightning, as (b)", cache="dynamo"),
     "accelerate": Route("(d) Accelerate, as (b)", cache="dynamo"),
     "jax": Route("(e) JAX, by as_jax_step"),
-    "twin": Route("(e) written by hand in JAX"),
     "uncompiled": Route("purestep, uncompiled"),
     "compiled": Route("purestep, compiled", cache="purestep"),
 }
@@ -39,10 +38,6 @@ def train(name: str, workload: Workload, whole: bool, pacer: Pacer) -> None:
         from benchmarks.peers import jax_peer
 
         jax_peer.run(workload, pacer)
-    elif name == "twin":
-        from benchmarks.peers import jax_twin
-
-        jax_twin.run(workload, pacer)
     elif name == "lightning":
         from benchmarks.peers import lightning_peer, torch_peers
 
