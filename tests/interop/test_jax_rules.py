@@ -3,6 +3,7 @@
 import functools
 import re
 import warnings
+from unittest import mock
 
 import jax
 import pytest
@@ -38,7 +39,9 @@ INCOMPARABLE = (
 
 @functools.cache
 def op_infos():
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+    # Importing torch's test helpers would otherwise freeze its backend flags for all later tests.
+    unfrozen = mock.patch.object(torch.backends, "disable_global_flags")
+    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]), unfrozen:
         from torch.testing._internal.common_methods_invocations import op_db
     return {info.full_name: info for info in op_db if torch.float32 in info.supported_dtypes("cpu")}
 

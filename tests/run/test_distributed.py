@@ -123,7 +123,7 @@ def test_a_signal_to_one_process_stops_all_at_one_step_and_resuming_is_exact(tmp
 )
 def test_a_lost_process_ends_the_job(tmp_path, number, message):
     settings = {"train.steps": 100000, "parallel.timeout_seconds": 20 if number == signal.SIGSTOP else 600}
-    arguments = command(tmp_path / "run", settings | {"monitor.metric": "none"})
+    arguments = command(tmp_path / "run", settings | {"monitor.metric": "none", "compile": "off"})
     jobs = start_ranks(tmp_path, 2, cli.run, arguments, environments=SLOW_DATA)
     try:
         assert jobs[0].wait_until((tmp_path / "run" / "metrics.jsonl").exists)

@@ -56,7 +56,7 @@ def test_under_nohup_a_hang_up_changes_nothing(tmp_path):
 
 
 def test_a_killed_worker_gets_a_few_lines(tmp_path):
-    settings = {"data.num_workers": 1, "train.steps": 10**6, "data.val": "none"}
+    settings = {"data.num_workers": 1, "train.steps": 10**6, "data.val": "none", "compile": "off"}
     job = Job.command(tmp_path / "out", [TOY, f"--workdir={tmp_path / 'run'}", *flags(settings)])
     assert job.wait_until(lambda: "step 2/" in job.output)
     for worker in psutil.Process(job.process.pid).children():

@@ -291,7 +291,11 @@ def test_a_failed_write_stops_the_run_and_leaves_earlier_checkpoints_whole(tmp_p
 
 def test_a_workdir_has_one_owner_until_it_dies_but_any_number_of_readers(tmp_path, capsys):
     workdir = tmp_path / "run"
-    arguments = [TOY, f"--workdir={workdir}", "--config.checkpoint.every=20", "--config.data.num_workers=1"]
+    arguments = [
+        TOY,
+        f"--workdir={workdir}",
+        *flags({"checkpoint.every": 20, "data.num_workers": 1, "compile": "off"}),
+    ]
     job = Job.command(
         tmp_path / "out", [*arguments, "--config.train.steps=100000"], environment={"TOY_SLEEP": "0.02"}
     )
