@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 _DAMAGE_STATUSES = ("DATA_LOSS", "OUT_OF_RANGE", "NOT_FOUND", "FAILED_PRECONDITION", "INVALID_ARGUMENT")
+_ERROR_NUMBER = re.compile(r"(?:os_error_code='|OS error )(\d+)")  # Its wording depends on the version.
 
 
 def is_proven(tree: Path, names: Collection[str]) -> bool:
@@ -36,7 +37,7 @@ def is_proven(tree: Path, names: Collection[str]) -> bool:
         try:
             tensorstore.open(spec, read=True).result().read().result()
         except ValueError as error:
-            for number in map(int, re.findall(r"os_error_code='(\d+)'", str(error))):
+            for number in map(int, _ERROR_NUMBER.findall(str(error))):
                 if number != errno.ENOENT:
                     raise OSError(number, os.strerror(number)) from error
             return str(error).startswith(_DAMAGE_STATUSES)
