@@ -25,6 +25,10 @@ MAX_VIDEO_FRAMES = 1_000_000
 
 # Other formats, such as playlists, would make FFmpeg open further files and addresses.
 _FORMATS = "hevc,h264,mov,matroska,avi,mpegts"
+# Before version 19, PyAV refuses a file whose tags are not UTF-8 unless it is told otherwise.
+_LENIENT_TAGS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
 _SAME_RATE = 1.02
 _SLACK_SECONDS = 0.5  # Between the duration in a header and the last packet of a whole file.
 
@@ -157,7 +161,7 @@ def _opened(path: Path) -> Iterator[tuple[Any, Any]]:
             raise InputError(f"{path} has {size:,} bytes; the limit is {MAX_VIDEO_BYTES:,}. Cut it up.")
         # An absolute path, since FFmpeg would take what stands before a colon for a protocol.
         options = {"format_whitelist": _FORMATS, "protocol_whitelist": "file"}
-        with av.open(str(path.absolute()), container_options=options, metadata_errors="replace") as container:
+        with av.open(str(path.absolute()), container_options=options, **_LENIENT_TAGS) as container:
             stream: Any = container.streams.best("video")
             if stream is None or stream.codec_context is None:
                 raise InputError(f"{path} holds no video stream. Replace or remove it.")

@@ -18,6 +18,7 @@ from torch import Tensor
 from pipeline import atomic
 from pipeline.core import state_tree
 from pipeline.core.errors import InputError, RunError, listed
+from pipeline.core.saved_files import refuse_legacy_format
 
 # Where trainers keep the weights among the other things that they save, the likeliest first.
 _WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
@@ -208,6 +209,7 @@ def read_saved(path: Path) -> Any:
     except (MemoryError, PermissionError):
         raise
     except Exception as error:  # torch.load raises many kinds.
+        refuse_legacy_format(path, error)
         needed = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
         if needed or "TorchScript" in str(error):
             raise InputError(

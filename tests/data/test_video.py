@@ -173,3 +173,12 @@ def test_any_damage_gives_frames_or_a_clear_error(samples, which, share, junk, t
         sizes = str(error)
         info = None
     assert sizes == {(info.width, info.height)} if info else path.name in sizes
+
+
+def test_tags_need_not_be_utf8(tmp_path):
+    path = tmp_path / "a.mp4"
+    write_video(path, map(picture, range(COUNT)), 10)
+    head, tag, tail = path.read_bytes().rpartition(b"Lavf")
+    assert tag
+    path.write_bytes(head + b"L\xe9\xfff" + tail)
+    assert probe_video(path).frames == COUNT

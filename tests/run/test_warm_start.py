@@ -22,6 +22,7 @@ from pipeline.run.store.rundir import RunDir
 from tests import runs, toy
 from tests.helpers import assert_same, classify, mlp
 from tests.interop.models import NNX_RENAMES, RENAMES, Net, NnxNet, net_state
+from tests.saved_files import read_if_torch_reads_the_legacy_format
 
 
 def trained():
@@ -80,10 +81,18 @@ def test_a_state_dict_loads_however_it_was_wrapped(form, tmp_path):
 def test_files_are_known_by_content_and_compiled_models_take_them(tmp_path):
     weights = trained()
     safetensors.torch.save_file(prefixed("module.", weights), tmp_path / "a.pth")
-    saved(tmp_path / "b.safetensors", weights, _use_new_zipfile_serialization=False)
+    saved(tmp_path / "b.safetensors", weights)
     for name in ("a.pth", "b.safetensors"):
         model = mlp(batchnorm=True)
         load_weights(nn.ModuleDict({"_orig_mod": model}), tmp_path / name)
+        assert_same(model.state_dict(), weights)
+
+
+def test_a_file_in_the_legacy_format_is_read_or_refused_with_advice(tmp_path):
+    model, weights = mlp(batchnorm=True), trained()
+    path = saved(tmp_path / "b.safetensors", weights, _use_new_zipfile_serialization=False)
+    with read_if_torch_reads_the_legacy_format():
+        load_weights(model, path)
         assert_same(model.state_dict(), weights)
 
 

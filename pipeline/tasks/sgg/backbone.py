@@ -12,6 +12,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from pipeline.core.errors import InputError, listed
+from pipeline.core.saved_files import refuse_legacy_format
 from pipeline.data.files import existing_path
 from pipeline.data.padding import pad_to, round_up
 from pipeline.nn.pretrained import load_timm, timm_name
@@ -101,7 +102,8 @@ def _load_file(net: nn.Module, path: Path) -> None:
             stored = torch.load(path, map_location="cpu", weights_only=True)
         stored = stored.get("state_dict", stored.get("model", stored))
         by_name = {_plain(name): tensor for name, tensor in stored.items() if isinstance(tensor, Tensor)}
-    except Exception:  # Both loaders raise many kinds.
+    except Exception as error:  # Both loaders raise many kinds.
+        refuse_legacy_format(path, error)
         raise InputError(f"{where} is not a safetensors file or a state dict of plain tensors.") from None
     own = {
         name: tensor for name, tensor in net.state_dict().items() if not name.endswith("num_batches_tracked")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.core.errors import InputError
+from pipeline.core.saved_files import refuse_legacy_format
 from pipeline.data import records
 from pipeline.data.boxes import candidate_pairs
 from pipeline.data.text import read_json
@@ -66,7 +67,8 @@ def read_triplets(path: Path, vocabulary: Vocabulary) -> list[list[int]]:
     else:
         try:
             rows = torch.load(path, map_location="cpu", weights_only=True).tolist()
-        except Exception:  # torch.load raises many kinds.
+        except Exception as error:  # torch.load raises many kinds.
+            refuse_legacy_format(path, error)
             raise InputError(f"config.data.zero_shot: {path} is neither JSON nor one saved tensor.") from None
     limits = len(vocabulary.classes), len(vocabulary.classes), len(vocabulary.predicates)
     triplets = []

@@ -12,6 +12,7 @@ from pipeline.tasks.sgg.inference import Prediction, rank
 from pipeline.tasks.sgg.metrics import RecallEvaluator
 from pipeline.tasks.sgg.scenes import Vocabulary, make_detections, make_scene
 from pipeline.tasks.sgg.statistics import read_triplets, triplet_table
+from tests.saved_files import read_if_torch_reads_the_legacy_format
 from tests.tasks.sgg.harness import build, metrics_of, totals_of
 
 SEEDED = settings(derandomize=True, max_examples=40, deadline=None, database=None)
@@ -164,4 +165,5 @@ def test_the_frequency_baseline_scores_as_in_the_reference(shared, name, split, 
 @pytest.mark.realdata
 def test_the_published_zero_shot_list_loads(shared):
     vocabulary = Vocabulary([""] * 151, [""] * 51)
-    assert len(read_triplets(shared / "data/sgg/vocab/zeroshot_triplet.pytorch", vocabulary)) == 5971
+    with read_if_torch_reads_the_legacy_format():
+        assert len(read_triplets(shared / "data/sgg/vocab/zeroshot_triplet.pytorch", vocabulary)) == 5971
