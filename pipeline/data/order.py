@@ -77,3 +77,11 @@ def generators_kept() -> Iterator[None]:
         torch.set_rng_state(saved[0])
         np.random.set_state(saved[1])
         random.setstate(saved[2])
+
+
+@contextlib.contextmanager
+def generators_seeded(*parts: int | str) -> Iterator[None]:
+    """Seeds those generators for the block only."""
+    with generators_kept():
+        seed_generators(*parts)
+        yield

@@ -60,8 +60,7 @@ def build_task(config: ConfigDict, request: Request) -> Task:
     if request.data and not takes_request:
         config = copy.deepcopy(config)
         config.data.root = str(request.data)
-    with order.generators_kept():
-        order.seed_generators("build", config.seed)
+    with order.generators_seeded("build", config.seed):
         task = builder(config, request) if takes_request else builder(config)
     if not isinstance(task, Task):
         raise InputError(f"config.task must return a pipeline.Task, not a {type(task).__name__}.")

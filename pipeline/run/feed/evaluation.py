@@ -46,8 +46,7 @@ def evaluation_batches(
         for first in itertools.count(0, group.size):
             if not (in_round := list(itertools.islice(chunks, group.size))):
                 return
-            with order.generators_kept():
-                order.seed_generators("evaluation", first + group.rank)
+            with order.generators_seeded("evaluation", first + group.rank):
                 item = pack(first + group.rank, in_round[group.rank] if group.rank < len(in_round) else [])
             yield item
 
@@ -69,8 +68,7 @@ def on_device(state: TrainState, item: EvalBatch) -> EvalBatch:
 def _chunks(stream: Any, size: int) -> Iterator[list[Any]]:
     iterator = None
     for number in itertools.count():
-        with order.generators_kept():
-            order.seed_generators("evaluation", "stream", number)
+        with order.generators_seeded("evaluation", "stream", number):
             iterator = iter(stream) if iterator is None else iterator
             chunk = list(itertools.islice(iterator, size))
         if not chunk:

@@ -72,8 +72,7 @@ def encode(state: TrainState, batch: Batch, *key: int | str) -> Batch:
     """`Task.encode_fn`. Any noise that it draws is a function of `key`."""
     if state.task.encode_fn is None:
         return batch
-    with torch.no_grad(), order.generators_kept():
-        order.seed_generators("encode", *key)
+    with torch.no_grad(), order.generators_seeded("encode", *key):
         return apply_model(state, state.task.encode_fn, batch, seed=derive_seed("encode", *key))
 
 

@@ -216,9 +216,8 @@ class _Reader(IterableDataset[Chunk | InputError]):
         iterator, before = None, start.before if start else 0
         while True:
             state = start.state if start and iterator is None else _state_of(stream)
-            with order.generators_kept():
-                # All readers begin a pass alike, since that is where a stream shuffles its files.
-                order.seed_generators("stream", self.seed, number, before, self.index if before else 0)
+            # All readers begin a pass alike, since that is where a stream shuffles its files.
+            with order.generators_seeded("stream", self.seed, number, before, self.index if before else 0):
                 iterator = iter(stream) if iterator is None else iterator
                 examples = list(itertools.islice(iterator, self.size))
             if not self._info.asked:

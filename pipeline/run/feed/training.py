@@ -145,8 +145,7 @@ class _StreamedBatches:
                 rows = self._next_rows()
                 if number == numbers.start and self._count != plan.group.size:
                     self._warn_unless_all_read_alike(rows)
-                with order.generators_kept():
-                    order.seed_generators("collate", self._feed.seed, number, plan.group.rank)
+                with order.generators_seeded("collate", self._feed.seed, number, plan.group.rank):
                     shares = [[rows[place] for place in range(*bounds)] for bounds in plan.own_ranges]
                     parts = [loading.collate(self._task, share, training=True) for share in shares]
                 yield parts

@@ -70,10 +70,12 @@ def run_due(
     for place, hook in due:
         whole, key = gather_state(state), ("hook", int(state.rng), step, place)
         # All processes draw alike, so that a hook that adds noise keeps their weights equal.
-        with order.generators_kept(), rng.seeded(rng.derive_seed(*key), state.device):
-            order.seed_generators(*key)
-            with step_fn.watching(whole):
-                result = hook.fn(whole, log)
+        with (
+            rng.seeded(rng.derive_seed(*key), state.device),
+            order.generators_seeded(*key),
+            step_fn.watching(whole),
+        ):
+            result = hook.fn(whole, log)
         if result is not None:
             changed = _checked(result, whole)
             state = shard_state(changed) if state.settings.parallel.sharded else changed

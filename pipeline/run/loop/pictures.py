@@ -32,8 +32,7 @@ def spread_examples(split: Any, count: int) -> list[Any]:
 def predict_records(state: TrainState, item: EvalBatch, ema: bool) -> Sequence[Mapping[str, Any]]:
     assert state.task.predict_fn is not None
     examples = item.examples
-    with order.generators_kept():
-        order.seed_generators("scoring", item.number)
+    with order.generators_seeded("scoring", item.number):
         outputs = eval_step(state, item.batch, ema=ema, index=item.number)
         records = state.task.predict_fn(examples, map_tensors(Tensor.cpu, outputs))
     if len(records) != len(examples):
@@ -42,8 +41,7 @@ def predict_records(state: TrainState, item: EvalBatch, ema: bool) -> Sequence[M
 
 
 def predict_one(state: TrainState, example: Any, number: int, ema: bool) -> Mapping[str, Any]:
-    with order.generators_kept():
-        order.seed_generators("evaluation", number)
+    with order.generators_seeded("evaluation", number):
         item = EvalBatch(number, [example], loading.collate(state.task, [example]))
     return predict_records(state, on_device(state, item), ema)[0]
 

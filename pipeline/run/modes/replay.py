@@ -118,8 +118,7 @@ def _as_rank(state: TrainState, rank: int, size: int) -> TrainState:
 
 def _repeat(state: TrainState, batch: Batch) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
     """The step's gradients and metrics. A task's own step keeps its gradients to itself."""
-    with order.generators_kept():
-        order.seed_generators("step", int(state.rng), int(state.step), state.settings.parallel.rank)
+    with order.generators_seeded("step", int(state.rng), int(state.step), state.settings.parallel.rank):
         if state.task.step_fn:
             return {}, one_step(state.task.step_fn)(state, batch)[1]
         grads, aux = compute_grads(state, batch)
