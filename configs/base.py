@@ -115,6 +115,7 @@ def get_config() -> ConfigDict:
     checkpoint.keep = 2  # 0 keeps all. The best is always kept.
     checkpoint.resume_from = ""
     checkpoint.accept_changed_data = False
+    checkpoint.mirror = ""  # An fsspec URL, such as s3://bucket/run.
 
     config.log = log = ConfigDict()
     log.tensorboard = True
@@ -127,6 +128,7 @@ def get_config() -> ConfigDict:
     config.parallel = parallel = ConfigDict()
     parallel.sync_batchnorm = False
     parallel.shard_optimizer = False
+    parallel.shard_weights = False
     parallel.timeout_seconds = 600.0
 
     config.predict = ConfigDict()
