@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pipeline
 from pipeline import cli, optim
+from pipeline.core import sharding
 from pipeline.core.batches import even_bounds, take_rows
 from pipeline.core.state_tree import named_tensors
 
@@ -52,6 +53,11 @@ def ten_steps(optimizer, compile, group, poisoned_step=None):
         state, metrics = step(state, pipeline.MicroBatches(parts))
         losses.append(metrics["loss"])
     assert step.fallback is None, step.fallback
+    parts, whole = sharding.parts(state), sharding.parts(pipeline.gather_state(state))
+    for name, part in parts.items():
+        assert torch.equal(part.values, whole[name].values[part.rows or ...]), name
+        assert part.shape == whole[name].shape, name
+    state = sharding.with_parts(state, {name: part.values for name, part in parts.items()}, "The parts")
     held = sum(tensor.numel() for tensor in state.opt_state[optimizer.slots[0]].values())
     return {**named_tensors(pipeline.gather_state(state)), "losses": torch.stack(losses).nan_to_num(-1)}, held
 

@@ -115,7 +115,7 @@ class Optimizer:
         patterns.require_matches([group.pattern for group in self.groups], names, "optimizer group")
 
     def require_elementwise(self) -> None:
-        """Refuses sharding if the rule would not compute the same on flat pieces of the parameters."""
+        """Refuses sharding if the rule would not compute the same on some rows of the parameters."""
 
     def map_slots(self, fn: SlotFn, opt_state: OptState, groups: Sequence[Any]) -> OptState:
         """`opt_state` with `fn` applied to each dict of tensors that are shaped as their parameters."""

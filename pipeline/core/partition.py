@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.core import kernels, parallel, patterns
+from pipeline.core import kernels, patterns, shards
 from pipeline.core.errors import InputError, listed
 from pipeline.core.optim import DecayMask, Group, Optimizer, OptState, SlotFn, adamw
+from pipeline.core.parallel import DataParallel
 from pipeline.core.schedules import Schedule
 from pipeline.core.torch_optim import from_torch
 
@@ -162,8 +163,10 @@ class Partition(Optimizer):
                 continue
             norm = grad_norm
             if optimizer.clip_norm is not None:
-                norm = kernels.global_norm(list(own.values()))
-                norm = parallel.sum_one(norm.square()).sqrt() if sharded else norm
+                tensors = list(own.values())
+                norm = (
+                    shards.norm(tensors, DataParallel.current()) if sharded else kernels.global_norm(tensors)
+                )
             weights, state = {name: params[name] for name in part.names}, _scaled(state, opt_state)
             rates.append(optimizer.update_(weights, own, state, part.groups, norm, apply, sharded=sharded))
         opt_state["count"].add_(apply)

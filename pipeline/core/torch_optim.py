@@ -118,7 +118,7 @@ class TorchOptimizer(Optimizer):
     def require_elementwise(self) -> None:
         if self.name not in _ELEMENTWISE or self.kind is not getattr(torch.optim, self.name):
             raise InputError(
-                f"Sharding hands each process a flat piece of every parameter, and {self.name} is not known "
+                f"Sharding hands each process some rows of every parameter, and {self.name} is not known "
                 "to treat each element on its own. Switch sharding off, or choose another optimizer."
             )
 

@@ -54,11 +54,11 @@ def test_steps_on_several_processes_match_one(tmp_path, size):
     for name in names:
         optimizer, _, sharded, poisoned_step = parallel_jobs.CASES[name]
         expected, whole = parallel_jobs.ten_steps(optimizer, None, pipeline.DataParallel(), poisoned_step)
-        tensors, held = by_rank[0][name]
+        tensors, held = by_rank[0][name][0], sum(own[name][1] for own in by_rank)
         assert_close(tensors, expected, atol=1e-5, rtol=0)
         assert_same(by_rank[-1][name][0], tensors)
         assert tensors["counters.nonfinite"] == (poisoned_step is not None)
-        assert held <= whole / size + 6 if sharded else held == whole  # Each of 6 tensors is rounded up.
+        assert held == (whole + size - 1 if sharded else size * whole)  # The one scalar stays whole.
 
 
 def test_the_loop_on_three_processes_matches_one_and_only_rank_0_speaks(tmp_path, alone):
