@@ -7,6 +7,7 @@ import os
 import shutil
 
 import pytest
+import tensorstore
 
 from pipeline import cli
 from pipeline.run.store import orbax_io
@@ -48,7 +49,7 @@ def content(folder):
     [
         *(OSError(number, os.strerror(number)) for number in (errno.EMFILE, errno.EIO, errno.ESTALE)),
         ValueError("UNKNOWN: Error reading [os_error_code='5']"),
-        AttributeError("another version of Orbax"),
+        ValueError("UNAVAILABLE: the server is busy"),
     ],
     ids=repr,
 )
@@ -57,14 +58,14 @@ def test_a_read_error_stops_the_run_with_nothing_touched(run, monkeypatch, capsy
         raise error
 
     before = content(run)
-    monkeypatch.setattr(orbax_io.import_orbax().Checkpointer, "restore", fail)
+    monkeypatch.setattr(tensorstore, "open", fail)
     assert cli.run(command(run, train__steps=14)) == 1
     assert "Could not read the checkpoint" in capsys.readouterr().err
     assert content(run) == before
 
 
 @pytest.mark.parametrize("name", ["state/manifest.ocdbt", "state/_METADATA", "meta/metadata"])
-def test_so_does_one_that_orbax_hides(run, capsys, name):
+def test_so_does_a_file_that_cannot_be_opened(run, capsys, name):
     path = run / "checkpoints" / "12" / name
     path.unlink()
     path.symlink_to(path.name)  # Opening it fails, but not for want of a file.

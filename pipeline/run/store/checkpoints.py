@@ -15,7 +15,7 @@ from pipeline import atomic
 from pipeline.core.errors import InputError, listed
 from pipeline.core.parallel import DataParallel
 from pipeline.run.processes import exchange
-from pipeline.run.store import orbax_io, storage
+from pipeline.run.store import arrays, orbax_io, storage
 from pipeline.run.store.orbax_io import DamagedCheckpointError
 from pipeline.run.store.rundir import RunDir
 
@@ -130,7 +130,7 @@ class CheckpointWriter:
         self, step: int, tensors: Mapping[str, Tensor], meta: Mapping[str, Any], best: int | None
     ) -> None:
         self.wait()
-        orbax_io.import_orbax()  # Here, because two threads that import at once can see half a module.
+        arrays.import_tensorstore()  # Here, because two threads that import at once can see half a module.
         meta = {**meta, **self._shared_meta, "step": step}
         self._pending = self._thread.submit(self._write, step, tensors, meta, best)
 

@@ -1,20 +1,13 @@
 """Named tensors and JSON to and from one Orbax directory, with the checks that Orbax leaves out."""
 
 import contextlib
-import functools
 import json
-import logging
-import os
 import shutil
-import sys
-import tempfile
-import warnings
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,46 +15,55 @@ from pipeline import atomic
 from pipeline.core import state_tree
 from pipeline.core.errors import InputError, RunError, listed
 from pipeline.core.raw import raw_bytes
-from pipeline.run.store import damage
+from pipeline.core.sharding import Part
+from pipeline.run.store import arrays, checksums, damage, orbax_files
+from pipeline.run.store.any_orbax import read_tree as read_tree
+from pipeline.run.store.checksums import Span
+from pipeline.run.store.checksums import describe as describe
+from pipeline.run.store.damage import DamagedCheckpointError as DamagedCheckpointError
+from pipeline.run.store.peers import ALONE, Peers
 
 FORMAT_VERSION = 1
 
 
-class DamagedCheckpointError(InputError):
-    """Files are missing, cut short or altered."""
+def write(
+    directory: Path, tensors: Mapping[str, Tensor | Part], meta: Mapping[str, Any], peers: Peers = ALONE
+) -> None:
+    """Writes `state` and `meta` into a new directory and syncs them. After a failure, nothing is left.
 
+    Each of the `peers` writes its own rows. Rank 0 adds the arrays that are not split, and its `meta`.
+    """
+    parts = {name: t if isinstance(t, Part) else checksums.whole(t) for name, t in tensors.items()}
+    state_tree.nest(parts)  # It refuses names that make no tree.
 
-def describe(tensor: Tensor) -> dict[str, Any]:
-    return {
-        "shape": list(tensor.shape),
-        "dtype": str(tensor.dtype).removeprefix("torch."),
-        "crc32": zlib.crc32(raw_bytes(tensor)),
-    }
+    def write_own() -> dict[str, Span]:
+        with _explaining_write_errors(directory):
+            return arrays.write(directory / "state", parts, peers.rank, peers.size)
 
+    def finish() -> None:
+        described = checksums.describe_written(parts, by_rank)
+        full = json.loads(json.dumps({**meta, "format_version": FORMAT_VERSION, "checksums": described}))
+        with _explaining_write_errors(directory):
+            writers = [rank for rank, spans in enumerate(by_rank) if any(n for _, n in spans.values())]
+            if others := [rank for rank in writers if rank]:
+                arrays.merge(directory / "state", others)
+            (directory / "state").mkdir(parents=True, exist_ok=True)
+            orbax_files.write(directory, _stored(full), {**full, "meta_crc32": _json_crc(full)})
+            atomic.sync_tree(directory)
 
-def write(directory: Path, tensors: Mapping[str, Tensor], meta: Mapping[str, Any]) -> None:
-    """Writes `state` and `meta` into a new directory and syncs them. After a failure, nothing is left."""
-    ocp = import_orbax()
-    meta = {
-        **meta,
-        "format_version": FORMAT_VERSION,
-        "checksums": {n: describe(t) for n, t in tensors.items()},
-    }
-    meta = json.loads(json.dumps(meta))
-    meta["meta_crc32"] = _json_crc(meta)
-    # Orbax refuses arrays without elements; `checksums` holds all there is to know of them.
-    tree = state_tree.nest({name: _to_numpy(tensor) for name, tensor in tensors.items() if tensor.numel()})
-    items = ocp.args.Composite(state=ocp.args.StandardSave(tree), meta=ocp.args.JsonSave(meta))
     try:
-        with (
-            plain_path(directory.parent) as parent,
-            ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as saver,
-        ):
-            saver.save(parent / directory.name, args=items)
-        atomic.sync_tree(directory)
+        by_rank = peers.each(write_own)
+        peers.first(finish)
+    except RunError:
+        shutil.rmtree(directory, ignore_errors=True)
+        raise
+
+
+@contextlib.contextmanager
+def _explaining_write_errors(directory: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError) as error:
-        for leftover in (directory, directory.with_name(f"{directory.name}.orbax-checkpoint-tmp")):
-            shutil.rmtree(leftover, ignore_errors=True)
         full = "No space left" in str(error) or "RESOURCE_EXHAUSTED" in str(error)
         cause = "the disk is full" if full else str(error).splitlines()[0][:200]
         raise RunError(
@@ -70,13 +72,21 @@ def write(directory: Path, tensors: Mapping[str, Tensor], meta: Mapping[str, Any
 
 
 def read_meta(directory: Path) -> dict[str, Any]:
-    try:
-        meta = json.loads((directory / "meta" / "metadata").read_bytes())
-        intact = meta.pop("meta_crc32") == _json_crc(meta)
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, AttributeError, TypeError) as error:
-        raise DamagedCheckpointError(f"The checkpoint {directory} has no readable meta/metadata.") from error
-    except OSError as error:
-        raise _unreadable(directory, error) from error
+    with damage.explaining_read_errors(directory):
+        try:
+            meta = json.loads((directory / "meta" / "metadata").read_bytes())
+            intact = meta.pop("meta_crc32") == _json_crc(meta)
+        except (
+            FileNotFoundError,
+            NotADirectoryError,
+            ValueError,
+            KeyError,
+            AttributeError,
+            TypeError,
+        ) as error:
+            raise DamagedCheckpointError(
+                f"The checkpoint {directory} has no readable meta/metadata."
+            ) from error
     if not intact:
         raise DamagedCheckpointError(f"The checkpoint {directory} is damaged: its meta fails its checksum.")
     if meta["format_version"] > FORMAT_VERSION:
@@ -87,124 +97,81 @@ def read_meta(directory: Path) -> dict[str, Any]:
     return meta
 
 
-def read(directory: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors, each checked against its checksum, and the meta."""
+def layout(meta: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Each array's shape and dtype, as a tensor on the meta device."""
+    return {
+        name: torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]), device="meta")
+        for name, entry in meta["checksums"].items()
+    }
+
+
+def read(directory: Path, names: Collection[str] | None = None) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The whole tensors, or those of these names, each checked against its checksum; and the meta."""
     meta = read_meta(directory)
-    try:
-        arrays = state_tree.unnest(read_tree(directory / "state"))
-    except (MemoryError, ImportError):
-        raise
-    except Exception as error:  # Orbax and TensorStore raise many kinds.
-        stored = [name for name, entry in meta["checksums"].items() if 0 not in entry["shape"]]
-        try:
-            proven = damage.is_proven(directory / "state", stored)
-        except OSError as cause:
-            raise _unreadable(directory, cause) from error
-        if not proven:
-            raise _unreadable(directory, error) from error
-        raise DamagedCheckpointError(
-            f"The checkpoint {directory} is damaged: its files are missing, cut short or altered."
-        ) from error
-    tensors, wrong = {}, []
-    for name, expected in meta["checksums"].items():
-        if 0 in expected["shape"]:
-            tensors[name] = torch.empty(expected["shape"], dtype=getattr(torch, expected["dtype"]))
-        elif isinstance(arrays.get(name), np.ndarray):
-            tensors[name] = _from_numpy(arrays[name])
-        if name not in tensors or describe(tensors[name]) != expected:
-            wrong.append(name)
-    if wrong:
-        raise DamagedCheckpointError(
-            f"The checkpoint {directory} is damaged: wrong checksum of {listed(wrong)}."
-        )
+    tensors = {
+        name: torch.empty_like(like, device="cpu")
+        for name, like in layout(meta).items()
+        if names is None or name in names
+    }
+    read_into(directory, meta, {name: checksums.whole(tensor) for name, tensor in tensors.items()})
     return tensors, meta
 
 
-def _unreadable(directory: Path, error: Exception) -> Exception:
-    if isinstance(error, PermissionError):
-        return PermissionError(f"No permission to read {directory}.")
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
-    return RunError(
-        f"Could not read the checkpoint {directory} ({cause}). Nothing shows that it is damaged, so it "
-        "is left as it is. Try again; if it never reads, move it away to go on from an earlier one."
-    )
+def read_into(
+    directory: Path,
+    meta: Mapping[str, Any],
+    targets: Mapping[str, Part],
+    peers: Peers = ALONE,
+    *,
+    check_others: bool = False,
+) -> None:
+    """Overwrites the values of `targets`, which have the stored shapes, and checks what was read.
+
+    Args:
+        check_others: Also checks the arrays that have no target. They are dealt out among the `peers`, and
+            none is kept.
+    """
+    stored = _stored(meta)
+    wanted = [name for name in stored if name in targets]
+    others = [name for name in stored if name not in targets] if check_others else []
+
+    def read_own() -> dict[str, Span]:
+        with damage.explaining_read_errors(directory):
+            if not orbax_files.lists_exactly(directory, stored):
+                raise damage.files_damaged(directory)
+            reader = arrays.Reader(directory / "state")
+            own = [*wanted, *others[peers.rank :: peers.size]]
+            return {name: _read_array(reader, name, targets.get(name)) for name in own}
+
+    by_rank = peers.each(read_own)
+
+    def is_right(name: str) -> bool:
+        expected = meta["checksums"][name]["crc32"]
+        if name in targets and targets[name].rows is not None:
+            return checksums.joined(by_rank, name) == expected
+        return all(spans[name][0] == expected for spans in by_rank if name in spans)
+
+    if wrong := [name for name in (*wanted, *others) if not is_right(name)]:
+        raise DamagedCheckpointError(
+            f"The checkpoint {directory} is damaged: wrong checksum of {listed(wrong)}."
+        )
 
 
-def read_tree(directory: Path) -> Any:
-    """Any Orbax tree, as NumPy arrays, whatever devices wrote it."""
-    ocp = import_orbax()
-    import jax
-
-    def wanted(leaf: Any) -> Any:
-        is_text = isinstance(leaf, ocp.metadata.StringMetadata)
-        return ocp.RestoreArgs(restore_type=str if is_text else np.ndarray)
-
-    with plain_path(directory) as path, ocp.PyTreeCheckpointer() as reader:
-        layout = reader.metadata(path).item_metadata.tree
-        as_numpy = jax.tree.map(wanted, layout)
-        return reader.restore(path, args=ocp.args.PyTreeRestore(restore_args=as_numpy))
+def _read_array(reader: arrays.Reader, name: str, target: Part | None) -> Span:
+    crc = length = row = 0
+    for block in reader.blocks(name, target.rows if target else None):
+        crc, length = zlib.crc32(raw_bytes(block), crc), length + block.nbytes
+        if target and block.ndim:
+            target.values.detach()[row : row + len(block)] = block
+            row += len(block)
+        elif target:
+            target.values.detach().copy_(block)
+    return crc, length
 
 
-@functools.cache
-def _quieten() -> None:
-    # Orbax warns when it reads one item of a checkpoint as a tree of its own.
-    logging.getLogger("absl").addFilter(lambda record: "_CHECKPOINT_METADATA" not in record.getMessage())
-    previous = sys.unraisablehook
-
-    def hook(event: Any) -> None:
-        # When one array fails, the others finish late, and each would print a traceback.
-        if event.object is not None or str(event.exc_value) != "Event loop is closed":
-            previous(event)
-
-    sys.unraisablehook = hook
-
-
-def import_orbax() -> Any:
-    # JAX would otherwise take three quarters of the GPU's memory as soon as Orbax starts it.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    # Loader workers never touch JAX.
-    warnings.filterwarnings("ignore", message=r"os\.fork\(\) was called", category=RuntimeWarning)
-    import orbax.checkpoint
-
-    _quieten()
-    return orbax.checkpoint
-
-
-@contextlib.contextmanager
-def plain_path(directory: Path) -> Iterator[Path]:
-    """An absolute path to the directory without wildcard characters, which Orbax would expand."""
-    directory = directory.resolve()
-    if not any(character in str(directory) for character in "[]*?"):
-        yield directory
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        link = Path(scratch) / "link"
-        link.symlink_to(directory, target_is_directory=True)
-        yield link
-
-
-_SAME_BITS: Sequence[tuple[str, torch.dtype]] = (
-    ("bfloat16", torch.int16),
-    ("float8_e4m3fn", torch.int8),
-    ("float8_e5m2", torch.int8),
-)
-
-
-def _to_numpy(tensor: Tensor) -> np.ndarray:
-    import ml_dtypes
-
-    tensor = tensor.detach().cpu()
-    for name, carrier in _SAME_BITS:
-        if tensor.dtype == getattr(torch, name):
-            return tensor.view(carrier).numpy().view(getattr(ml_dtypes, name))
-    return tensor.numpy()
-
-
-def _from_numpy(array: np.ndarray) -> Tensor:
-    for name, _ in _SAME_BITS:
-        if array.dtype.name == name:
-            return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
-    return torch.from_numpy(array)
+def _stored(meta: Mapping[str, Any]) -> list[str]:
+    """Orbax refuses arrays without elements; `checksums` holds all there is to know of them."""
+    return [name for name, entry in meta["checksums"].items() if 0 not in entry["shape"]]
 
 
 def _json_crc(value: Any) -> int:
