@@ -11,6 +11,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from pipeline.core.errors import InputError
+from pipeline.data import evidence
 from pipeline.data.files import existing_path, find_path, list_files
 from pipeline.data.lookup import FileIndex
 from pipeline.data.records import Tally
@@ -151,6 +152,7 @@ def _eight_bit(values: np.ndarray) -> Image.Image:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
+    evidence.note_file(path)
     too_large = InputError(f"{path} has more than {MAX_PIXELS:,} pixels, the limit. Scale it down.")
     formats = (*_COMMON_FORMATS, _FORMAT_OF.get(path.suffix.lower(), "PNG"))
     try:
