@@ -3,7 +3,8 @@
 import contextlib
 import importlib.metadata
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch.torch_version import TorchVersion
 from torch.utils import _pytree as pytree
 
 _LINALG_WITHOUT_WAITS = ("linalg_vector_norm", "linalg_cross")
+
+_replayers: "weakref.WeakSet[Replayer]" = weakref.WeakSet()
 
 
 def can_capture(graph: torch.fx.GraphModule) -> bool:
@@ -38,45 +41,65 @@ def _escapes_capture(node: torch.fx.Node) -> bool:
     return "linalg_" in name and not any(harmless in name for harmless in _LINALG_WITHOUT_WAITS)
 
 
+def release_memory(pool: Hashable | None = None) -> None:
+    """Frees the memory of one pool's CUDA graphs, or of all. Each is captured again when it is next called.
+
+    Nothing but a replay can use that memory, so work outside the graphs would otherwise come on top of it.
+    """
+    captured = [one for one in _replayers if one._graph and pool in (None, one._pool)]
+    for replayer in captured:
+        replayer._graph, replayer._batch, replayer._outputs = None, [], ()
+    if captured:
+        torch.cuda.empty_cache()
+
+
 class Replayer:
     """Calls `fn(*state, *batch)`, as a CUDA graph from the second call in a row with the same state tensors.
 
     A CUDA graph fixes addresses. The batch is copied into the captured tensors, but the state is not:
     they belong to the state that was captured, which may still be in use.
+
+    Replayers with an equal `pool` share their graphs' memory, and give it up while one runs without a graph.
     """
 
-    def __init__(self, fn: Callable[..., Sequence[Tensor]], pool: Any) -> None:
+    def __init__(self, fn: Callable[..., Sequence[Tensor]], pool: Hashable) -> None:
         self._fn, self._pool = fn, pool
         self._addresses: list[int] = []
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._stale: torch.cuda.CUDAGraph | None = None  # A memory pool dies with its last graph.
         self._batch: list[Tensor] = []
         self._outputs: Sequence[Tensor] = ()
         self._failed = False
+        _replayers.add(self)
 
     def __call__(self, state: Sequence[Tensor], batch: Sequence[Tensor]) -> Sequence[Tensor]:
         addresses = [tensor.data_ptr() for tensor in state]
-        if addresses != self._addresses:
-            self._addresses, self._stale, self._graph = addresses, self._graph or self._stale, None
-            return self._fn(*state, *batch)
-        if self._graph is None and not self._failed:
+        is_warm, self._addresses = addresses == self._addresses, addresses
+        # After a failure none is captured, or they would be released and captured again at every turn.
+        if is_warm and self._graph is None and not any(one._failed for one in self._sharing()):
             self._capture(state, batch)
-        if self._graph is None:
+        if not is_warm or self._graph is None:
+            release_memory(self._pool)
             return self._fn(*state, *batch)
         for captured, tensor in zip(self._batch, batch, strict=True):
             captured.copy_(tensor)
         self._graph.replay()
         return torch._foreach_mul(list(self._outputs), 1)  # Copies: the next replay overwrites the originals.
 
+    def _sharing(self) -> list["Replayer"]:
+        return [one for one in _replayers if one._pool == self._pool]
+
     def _capture(self, state: Sequence[Tensor], batch: Sequence[Tensor]) -> None:
         """Capturing runs no kernel, so after a failure the state is as it was."""
         self._batch = [tensor.new_empty_strided(tensor.shape, tensor.stride()) for tensor in batch]
         graph = torch.cuda.CUDAGraph()
+        # CUDA's pool dies with its last graph, and its handle must not be used again.
+        handles = [one._graph.pool() for one in self._sharing() if one._graph]
+        handle = handles[0] if handles else torch.cuda.graph_pool_handle()
         try:
             # Loader and checkpoint threads may use CUDA meanwhile.
             with (
-                _undone_on_failure(state[0].device, self._pool),
-                torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"),
+                _undone_on_failure(state[0].device, handle),
+                torch.cuda.graph(graph, pool=handle, capture_error_mode="thread_local"),
             ):
                 self._outputs = self._fn(*state, *self._batch)
         except RuntimeError as error:
@@ -86,7 +109,7 @@ class Replayer:
                 f"The step stays compiled, but is not replayed as a CUDA graph: {cause}", stacklevel=2
             )
         else:
-            self._graph, self._stale = graph, None
+            self._graph = graph
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.metadata
+import weakref
 
 import pytest
 import torch
@@ -57,13 +58,89 @@ def test_a_failed_capture_leaves_the_step_compiled(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", object)
     monkeypatch.setattr(torch.cuda, "graph", refuse)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
     monkeypatch.setattr(cuda_graph, "_undone_on_failure", lambda *_: contextlib.nullcontext())
-    total, replay = torch.zeros(()), cuda_graph.Replayer(lambda total, x: [total.add_(x)], pool=None)
+    total, replay = torch.zeros(()), cuda_graph.Replayer(lambda total, x: [total.add_(x)], pool=object())
     replay([total], [torch.ones(())])
     with pytest.warns(UserWarning, match="not replayed as a CUDA graph: operation not permitted"):
         replay([total], [torch.ones(())])
     replay([total], [torch.ones(())])
     assert (total, len(attempts)) == (3, 1)
+
+
+class FakeCuda:
+    """Stands in for capturing. It logs each call of a step with the number of graphs that hold memory."""
+
+    def __init__(self, monkeypatch):
+        self.graphs, self.pools, self.log, self.capturing = weakref.WeakSet(), [], [], None
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {}))
+        monkeypatch.setattr(torch.cuda, "graph", self.capture)
+        monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+        monkeypatch.setattr(torch.cuda, "empty_cache", lambda: None)
+        monkeypatch.setattr(cuda_graph, "_undone_on_failure", lambda *_: contextlib.nullcontext())
+
+    @contextlib.contextmanager
+    def capture(self, graph, pool, **options):
+        assert pool not in self.pools or any(other.pool() is pool for other in self.graphs), "a dead pool"
+        graph.pool, self.capturing = lambda: pool, graph
+        self.pools.append(pool)
+        self.graphs.add(graph)
+        yield
+        self.capturing = None
+
+    def add(self, total, x):
+        self.log.append(("capture" if self.capturing else "run", len(self.graphs)))
+        if self.capturing:
+            self.capturing.replay = lambda: total.add_(x)
+        return [total if self.capturing else total.add_(x)]
+
+
+def test_a_step_never_runs_beside_the_memory_of_its_graphs(monkeypatch):
+    cuda, pool = FakeCuda(monkeypatch), object()
+    short, long = (cuda_graph.Replayer(cuda.add, pool) for _ in range(2))
+    total, moved = torch.zeros(()), torch.zeros(())
+
+    def events(state, *replayers):
+        cuda.log.clear()
+        for replay in replayers:
+            replay([state], [torch.ones(())])
+        return cuda.log
+
+    assert events(total, short, short, short) == [("run", 0), ("capture", 1)]
+    assert events(total, long, short, long, short, long) == [("run", 0), ("capture", 1), ("capture", 2)]
+    assert cuda.pools[-1] is cuda.pools[-2]
+    cuda_graph.release_memory()
+    assert not cuda.graphs
+    assert events(total, long, short, long) == [("capture", 1), ("capture", 2)]
+    assert events(moved, long, long, long) == [("run", 0), ("capture", 1)]
+    assert (total, moved) == (11, 3)
+
+
+@pytest.mark.gpu
+def test_a_new_shape_and_an_evaluation_do_not_double_the_memory():
+    def batch(rows):
+        return torch.randn(rows, 64, device="cuda", generator=torch.Generator("cuda").manual_seed(rows))
+
+    def train(cuda_graphs):
+        torch.manual_seed(0)
+        model = nn.Sequential(*(layer for _ in range(16) for layer in (nn.Linear(64, 64), nn.Tanh())))
+        task = pipeline.Task(model, lambda model, x: model(x).square().mean())
+        state = pipeline.init_state(task, optim.sgd(0.1), device="cuda")
+        step = pipeline.jit(pipeline.train_step, donate=True, cuda_graphs=cuda_graphs)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        for rows in (2**18, 2**18, 2**18 - 64, 2**18 - 64, 2**18, None, 2**18):
+            if rows:
+                state, _ = step(state, batch(rows))
+            else:
+                cuda_graph.release_memory()
+                pipeline.compute_grads(state, batch(2**18))
+        cuda_graph.release_memory()
+        return state.params, torch.cuda.max_memory_reserved()
+
+    (expected, plain_peak), (actual, peak) = train(False), train(True)
+    assert_close(actual, expected)
+    assert peak < 1.4 * plain_peak
 
 
 @pytest.mark.gpu
