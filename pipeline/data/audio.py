@@ -13,6 +13,7 @@ import soundfile
 import soxr
 
 from pipeline.core.errors import InputError
+from pipeline.data import evidence
 
 AUDIO_SUFFIXES = frozenset({".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff"})
 MIN_RATE, MAX_RATE = 1_000, 768_000
@@ -126,6 +127,7 @@ def _cut_short(path: Path) -> InputError:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
+    evidence.note_file(path)
     try:
         if not path.is_file():
             raise InputError(f"{path} {'is not a file' if path.exists() else 'does not exist'}.")

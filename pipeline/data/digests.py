@@ -1,10 +1,11 @@
 """Digests of examples and of data files, which do not depend on where the data lies."""
 
 import dataclasses
+import functools
 import hashlib
 import os
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +20,34 @@ _LEAST_FILE_BYTES = 2**12
 _LONGEST_PATH = 4096
 
 
+class KnownFiles(Sequence[Path]):
+    """Files whose digest may be known without listing them or reading them."""
+
+    def __init__(self, list_fn: Callable[[], list[Path]], digest_fn: Callable[[], str]) -> None:
+        self._list_fn, self.digest_fn = functools.cache(list_fn), digest_fn
+
+    def __len__(self) -> int:
+        return len(self._list_fn())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._list_fn()[index]
+
+
 def files_digest(paths: Sequence[str | os.PathLike[str]]) -> str:
     """Covers each file's size and content. Of a large set, it reads a piece from the middle of each."""
+    if isinstance(paths, KnownFiles):
+        return paths.digest_fn()
     distinct = list(dict.fromkeys(paths))
     share = max(_FILES_BUDGET_BYTES // max(len(distinct), 1), _LEAST_FILE_BYTES)
     digest = hashlib.sha256()
     for path in distinct:
-        digest.update(_file_summary(Path(path), share))
+        digest.update(_file_summary(path, share))
     return digest.hexdigest()[:32]
 
 
-def _file_summary(path: Path, limit: int) -> bytes:
+def _file_summary(path: str | os.PathLike[str], limit: int) -> bytes:
     try:
-        with path.open("rb", buffering=0) as file:
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             size = os.fstat(file.fileno()).st_size
             piece = os.pread(file.fileno(), min(size, limit), max(size - limit, 0) // 2)
     except (FileNotFoundError, IsADirectoryError):  # The task's reader reports it, with its record.
@@ -56,7 +72,7 @@ def _content(value: Any) -> Iterator[bytes | memoryview]:
         text = str(value)
         # A file's name stands for the file, which may move.
         is_file = os.sep in text and len(text) < _LONGEST_PATH and os.path.isfile(text)  # noqa: PTH113
-        yield _file_summary(Path(text), 2**20) if is_file else text.encode(errors="surrogatepass")
+        yield _file_summary(text, 2**20) if is_file else text.encode(errors="surrogatepass")
     elif isinstance(value, bytes):
         yield value
     elif isinstance(value, Tensor):

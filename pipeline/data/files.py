@@ -12,6 +12,7 @@ from collections.abc import Collection, Hashable, Iterable
 from pathlib import Path, PurePosixPath
 
 from pipeline.core.errors import InputError
+from pipeline.data import evidence
 
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini"}
 _ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:")
@@ -36,13 +37,14 @@ def folded(name: str) -> str:
 def existing_path(path: str | Path, key: str) -> Path:
     """The path that the flag or config key `key` names."""
     found = Path(path).expanduser()
-    if not found.exists():
+    if not exists(found):
         raise InputError(f"{key}: {found} does not exist. Check the path (it is taken from {Path.cwd()}).")
     return found
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:
     """The file's content. A .gz file is unpacked."""
+    evidence.note_file(path)
     try:
         size = path.stat().st_size
         if not path.is_file():
@@ -65,18 +67,34 @@ def _unpacked(path: Path, max_bytes: int) -> bytes:
 
 def children(folder: Path) -> list[Path]:
     """The folder's files and folders, sorted, without litter. Empty if it is not a folder."""
+    evidence.note_listing(folder)
+    return [folder / name for name in _names_in(folder)]
+
+
+def subfolders(folder: Path) -> list[Path]:
+    """The folders in a folder that this user may list, sorted, without litter."""
+    evidence.note_listing(folder)
+    names = next(os.walk(folder), (folder, [], []))[1]
+    paths = [folder / name for name in sorted(names) if not is_litter(name)]
+    for path in paths:
+        evidence.note_listing(path)
+    return [path for path in paths if os.access(path, os.R_OK)]
+
+
+def _names_in(folder: Path) -> list[str]:
     if not folder.is_dir():
         return []
     try:
-        return sorted(path for path in folder.iterdir() if not is_litter(path.name))
+        return sorted(name for name in os.listdir(folder) if not is_litter(name))  # noqa: PTH208
     except OSError as error:
         raise InputError(f"{folder} cannot be read: {error.strerror}.") from None
 
 
 def list_files(folder: Path, suffixes: Collection[str], *, recursive: bool = False) -> list[Path]:
     """The files whose suffix, in lower case, is one of `suffixes`; sorted, without litter."""
+    evidence.note_listing(folder, suffixes, subfolders=recursive)
     if not recursive:
-        return [path for path in children(folder) if path.suffix.lower() in suffixes and not path.is_dir()]
+        return [path for path in _with_suffix(folder, _names_in(folder), suffixes) if not path.is_dir()]
     found: list[Path] = []
     visited: set[Path] = set()
     # Image folders are often links; `visited` ends a link that points back up.
@@ -87,9 +105,14 @@ def list_files(folder: Path, suffixes: Collection[str], *, recursive: bool = Fal
             continue
         visited.add(here.resolve())
         folders[:] = sorted(name for name in folders if not is_litter(name))
-        paths = (here / name for name in names if not is_litter(name))
-        found.extend(path for path in paths if path.suffix.lower() in suffixes)
-    return sorted(found)
+        for name in folders:
+            evidence.note_listing(here / name, suffixes, subfolders=True)
+        found += _with_suffix(here, (name for name in names if not is_litter(name)), suffixes)
+    return sorted(found, key=lambda path: path.parts)
+
+
+def _with_suffix(folder: Path, names: Iterable[str], suffixes: Collection[str]) -> list[Path]:
+    return [folder / name for name in names if "." in name and name[name.rindex(".") :].lower() in suffixes]
 
 
 class PathFinder:
@@ -112,11 +135,11 @@ class PathFinder:
         return self.find(folder, *("/".join(parts[first:]) for first in range(1, len(parts) - least + 1)))
 
     def _walk(self, folder: Path, relative: PurePosixPath) -> Path | None:
-        if _exists(path := folder / relative):
+        if exists(path := folder / relative):
             return path
         path = folder
         for part in relative.parts:
-            found = path / part if _exists(path / part) else self._listing(path).get(folded(part))
+            found = path / part if exists(path / part) else self._listing(path).get(folded(part))
             if found is None:
                 return None
             path = found
@@ -124,6 +147,7 @@ class PathFinder:
 
     def _listing(self, folder: Path) -> dict[str, Path]:
         if folder not in self._listings:
+            evidence.note_listing(folder)
             inside = children(folder) if os.access(folder, os.R_OK) else []
             self._listings[folder] = {folded(child.name): child for child in reversed(inside)}
         return self._listings[folder]
@@ -134,7 +158,8 @@ def find_path(folder: Path, *names: str) -> Path | None:
     return PathFinder().find(folder, *names)
 
 
-def _exists(path: Path) -> bool:
+def exists(path: Path) -> bool:
+    evidence.note_kind(path)
     # `Path.exists` raises on a name that is too long, and inside a folder that is closed to this user.
     return os.path.exists(path)  # noqa: PTH110
 
@@ -154,6 +179,7 @@ def content_keys(paths: Iterable[Path]) -> dict[Path, Path]:
 
 
 def _size(path: Path) -> Hashable:
+    evidence.note_file(path)
     return path.stat().st_size
 
 

@@ -9,16 +9,21 @@ from transformers import PreTrainedTokenizerFast
 SPECIAL_TOKENS = {name: f"[{name.upper()}]" for name in ("pad", "unk", "bos", "eos", "mask")}
 
 
+def vocabulary(texts: Iterable[str]) -> list[str]:
+    """The lower-cased words and runs of punctuation in `texts`, sorted."""
+    splitter = pre_tokenizers.Whitespace()
+    words = {word for text in texts for word in text.lower().split(" ")}
+    return sorted({piece for word in words for piece, _ in splitter.pre_tokenize_str(word)})
+
+
 def word_tokenizer(words: Iterable[str], *, wraps: bool) -> Any:
     """One token for each lower-cased word or run of punctuation in `words`, which may be whole sentences.
 
     With `wraps`, special tokens put the start and end marks around a text, as BERT's do.
     """
-    splitter = pre_tokenizers.Whitespace()
-    pieces = {piece for text in words for piece, _ in splitter.pre_tokenize_str(text.lower())}
-    ids = {token: index for index, token in enumerate([*SPECIAL_TOKENS.values(), *sorted(pieces)])}
+    ids = {token: index for index, token in enumerate([*SPECIAL_TOKENS.values(), *vocabulary(words)])}
     tokenizer = Tokenizer(models.WordLevel(ids, unk_token=SPECIAL_TOKENS["unk"]))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Lowercase(), splitter
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
     if wraps:
         start, end = SPECIAL_TOKENS["bos"], SPECIAL_TOKENS["eos"]
         tokenizer.post_processor = processors.TemplateProcessing(

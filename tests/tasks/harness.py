@@ -6,6 +6,7 @@ import torch
 
 from pipeline import tasks
 from pipeline.core.task import Request
+from tests.remembering import checking_evidence
 from tests.runs import configured
 
 
@@ -15,9 +16,9 @@ def changed(config, changes):
 
 def load_with(tiny_config, root, request=None, **changes):
     config = tiny_config(root, **changes)
-    return importlib.import_module(f"pipeline.tasks.{config.task}.loading").load_data(
-        config, request or Request()
-    )
+    load_data = importlib.import_module(f"pipeline.tasks.{config.task}.loading").load_data
+    with checking_evidence():
+        return load_data(config, request or Request())
 
 
 def build_with(tiny_config, root, request=None, **changes):

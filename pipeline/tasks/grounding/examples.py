@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from pipeline.data.images import read_image
+from pipeline.data.readings import Reading
 from pipeline.tasks.grounding.prompts import Prompt, Prompter
 from pipeline.tasks.grounding.samples import Sample
 from pipeline.tasks.grounding.views import Augmentation, Size, Sizing, View, choose_canvases
@@ -75,10 +76,16 @@ class EvaluationSet(Dataset[Example]):
 
 
 class TrainingSet(Dataset[Example]):
-    def __init__(self, samples: Sequence[Sample], prompter: Prompter, sizing: Sizing, config: Any) -> None:
+    def __init__(
+        self, samples: Sequence[Sample], prompter: Prompter, sizing: Sizing, config: Any, reading: Reading
+    ) -> None:
         self.samples, self.prompter, self._data = samples, prompter, config.data
         self._corrupts = config.model.mlm_weight > 0
-        self.canvases, self.places = choose_canvases([s.size for s in samples], sizing, config.data.buckets)
+        self.canvases, self.places = reading.derive(
+            lambda: choose_canvases([s.size for s in samples], sizing, config.data.buckets),
+            "canvases",
+            sizing,
+        )
 
     def __len__(self) -> int:
         return len(self.samples)

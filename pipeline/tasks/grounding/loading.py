@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ from typing import Any
 from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Request
 from pipeline.data import records
-from pipeline.data.files import existing_path, find_path, list_files, portable
+from pipeline.data.files import existing_path, exists, find_path, list_files, portable
 from pipeline.data.images import IMAGE_SUFFIXES, ImageFinder, folders_by_split, image_size, images_to_predict
 from pipeline.data.overlaps import Listing, report_overlaps
+from pipeline.data.readings import Reading, read_or_recall
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
 from pipeline.data.selection import requested_splits, whole_split
@@ -30,20 +31,29 @@ class Data:
     categories: list[Category]
     overrides: Mapping[str, Sequence[str]]
     """What `data.class_prompts` says."""
-    splits: Splits
+    splits: Mapping[str, Sequence[Sample]]
     image_folder: Path
     notes: list[str]
+    reading: Reading = field(default_factory=Reading)
 
 
 def load_data(config: Any, request: Request) -> Data:
     """Every sample has its image and that image's size, and its labels in one class list."""
-    assets, tally = request.assets, Tally()
-    trained = [Category(*entry) for entry in assets["classes"]] if assets else []
-    if assets and request.mode == "export":
-        return Data(trained, assets["overrides"], {}, Path(), [])
+    if request.assets and request.mode == "export":
+        return Data(_trained_classes(request), request.assets["overrides"], {}, Path(), [])
     count = config.data.demo_size
     write_demo = partial(demo.write_scenes, images=count) if count else None
     root = data_root(config, request, f"grounding-v{demo.VERSION}-{count}", write_demo)
+    types, keys = (Category, Data, Sample, wording.Wording), ("predict.caption", "predict.classes")
+    return read_or_recall(_read, root, config, request, types=types, keys=keys)
+
+
+def _trained_classes(request: Request) -> list[Category]:
+    return [Category(*entry) for entry in request.assets["classes"]] if request.assets else []
+
+
+def _read(root: Path, config: Any, request: Request) -> Data:
+    assets, trained, tally = request.assets, _trained_classes(request), Tally()
     folder = root if root.is_dir() else root.parent
     if request.mode == "predict" and not _has_prompts(root):
         corpus = Corpus("images", trained, _bare_images(root, len(trained)), {}, [])
@@ -111,7 +121,7 @@ def _image_folder(root: Path, written: str, optional: bool) -> Path:
     if written.lower() not in ("", "auto"):
         if found := find_path(folder, written):
             return found
-        if not optional or Path(written).expanduser().exists():
+        if not optional or exists(Path(written).expanduser()):
             return existing_path(written, "config.data.images")
     # COCO and VOC keep their images beside the folder of annotations.
     beside = folder.absolute().name.lower() == "annotations" and not list_files(folder, IMAGE_SUFFIXES)

@@ -24,7 +24,7 @@ def text_notes(splits: Mapping[str, Sequence[Sample]], prompter: Prompter) -> tu
     for words, count in said.items():
         tally.add("Classes that share their wording (config.data.class_prompts)", words, count * (count > 1))
     for name, samples in splits.items():
-        class_lists = {id(sample.classes): sample for sample in samples if not sample.caption}
+        class_lists = {sample.classes: sample for sample in samples if not sample.caption}
         for sample in [*class_lists.values(), *(sample for sample in samples if sample.caption)]:
             prompts = prompter.for_evaluation(sample)
             if name == "train" and sample.caption:

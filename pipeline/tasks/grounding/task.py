@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from pipeline.core.task import Request, Task
 from pipeline.data.padding import batch_plan, round_up
+from pipeline.data.readings import tokenizer_identity
 from pipeline.data.selection import whole_split
 from pipeline.tasks.grounding import batches, drawing, inference, loss, metrics, report
 from pipeline.tasks.grounding.examples import EvaluationSet, TrainingSet
@@ -31,7 +30,9 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         request = dataclasses.replace(request, assets=untrained)
     data = load_data(config, request)
     classes = wordings(data.categories, data.overrides)
-    assets = request.assets or _assets(config, data, classes)
+    assets = request.assets or data.reading.derive(
+        partial(_assets, config, data, classes), "assets", settings.text_encoder
+    )
     tokenizer = load_tokenizer(config, assets["words"])
     prompter = Prompter(tokenizer, classes, config.data.max_tokens, config.data.shuffle_classes)
     pretrained_backbone = settings.backbone_weights == "pretrained"
@@ -41,7 +42,10 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     sizing = Sizing(settings.image_size, settings.max_image_size, settings.glip_arithmetic)
     collate = partial(batches.collate, sizing=sizing, grid=model.grid)
 
-    notes, longest = report.text_notes(data.splits, prompter)
+    tokens = tokenizer_identity(tokenizer)
+    notes, longest = data.reading.derive(
+        partial(report.text_notes, data.splits, prompter), "text notes", tokens
+    )
     splits: dict[str, Any] = {
         name: EvaluationSet(samples, prompter, sizing)
         for name, samples in data.splits.items()
@@ -50,18 +54,21 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     bucket_fn = sizes = None
     if request.mode in ("train", "check"):
         samples = data.splits["train"]
-        train = TrainingSet(samples, prompter, sizing, config)
+        train = TrainingSet(samples, prompter, sizing, config, data.reading)
         splits = {"train": train, **splits}
         collate = partial(collate, offered=train.canvases)
         sizes = train.places if len(train.canvases) > 1 else None
-        phrases = max(len(np.unique(sample.labels)) for sample in samples)
+        phrases = data.reading.derive(
+            lambda: max(len(set(sample.labels.tolist())) for sample in samples), "phrases"
+        )
         bucket_fn = partial(collate, text_shape=(phrases, round_up(longest, 4))) if plan.may_compile else None
         notes.append(
             f"Training canvases: {', '.join(f'{width} x {height}' for width, height in train.canvases)}"
         )
-        notes += report.anchor_notes(samples, sizing, model.grid, thorough=request.mode == "check")
+        survey = partial(report.anchor_notes, samples, sizing, model.grid, thorough=request.mode == "check")
+        notes += data.reading.derive(survey, "anchor notes", sizing, model.grid)
     if settings.text_encoder == SCRATCH:
-        notes += report.word_notes(data.splits, prompter)
+        notes += data.reading.derive(partial(report.word_notes, data.splits, prompter), "word notes", tokens)
 
     memo = TextMemo() if settings.freeze_text else None
     frozen = model.backbone.frozen_modules(settings.frozen_stride, settings.freeze_batchnorm)
@@ -89,8 +96,10 @@ def build_task(config: Any, request: Request | None = None) -> Task:
             drawing.preview_fn, sizing=sizing, count=config.data.preview_rows, tokenizer=tokenizer
         ),
         assets=assets,
-        data_id=digest(data),
-        data_files=[one.image for samples in data.splits.values() for one in samples if one.image],
+        data_id=data.reading.derive(partial(digest, data), "digest"),
+        data_files=data.reading.data_files(
+            lambda: [one.image for samples in data.splits.values() for one in samples if one.image]
+        ),
         notes=[*data.notes, *notes],
         pretrained=["backbone.net"] * pretrained_backbone
         + ["text_encoder"] * (settings.text_encoder != SCRATCH and settings.text_weights == "pretrained"),

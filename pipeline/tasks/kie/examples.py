@@ -34,7 +34,7 @@ class DocumentDataset(Dataset[Example]):
         training: bool,
     ) -> None:
         self.documents = documents
-        self._ids = [vocabulary.encode(document) for document in documents]
+        self._vocabulary = vocabulary
         self._entities, self._training = entities, training
         self._data, self._model = config.data, config.model
 
@@ -44,7 +44,7 @@ class DocumentDataset(Dataset[Example]):
     def __getitem__(self, index: int) -> Example:
         document, model = self.documents[index], self._model
         texts, lengths = [box.text for box in document.boxes], np.diff(document.starts)
-        ids, extents = self._ids[index].astype(np.int64), document.extents
+        ids, extents = self._vocabulary.encode(document).astype(np.int64), document.extents
         frame = geometry.frame_of(extents)
         if self._training:
             _hide(ids, self._data.char_dropout, self._data.word_dropout)

@@ -1,9 +1,10 @@
 """From the config and the request to the tagged documents that the task works on."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,23 @@ from pipeline.core.task import Request
 from pipeline.data.files import find_path, folded
 from pipeline.data.images import frame_of_boxes, image_size
 from pipeline.data.overlaps import Listing, report_overlaps
+from pipeline.data.readings import Reading, read_or_recall
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
 from pipeline.data.selection import requested_splits
 from pipeline.data.splits import keys_for, lacks_validation, with_validation
 from pipeline.tasks.kie import demo, formats, forms, report
 from pipeline.tasks.kie.box_files import read_box_file
-from pipeline.tasks.kie.documents import Document, Grouping, cut_texts, in_reading_order, turned_upright
+from pipeline.tasks.kie.documents import (
+    Box,
+    Document,
+    Grouping,
+    Span,
+    Word,
+    cut_texts,
+    in_reading_order,
+    turned_upright,
+)
 from pipeline.tasks.kie.metrics import OVERALL
 from pipeline.tasks.kie.splits import IMAGE_FOLDERS, Entry, Splits, find_entries, find_unlabelled, read_splits
 from pipeline.tasks.kie.tagging import BOX, DOCUMENT, WITHIN_BOX, Tagger
@@ -34,19 +45,39 @@ class Data:
     vocabulary: Vocabulary
     tagging: str
     """The model's: the one that it was, or will be, trained on."""
-    splits: dict[str, list[Document]]
+    splits: Mapping[str, Sequence[Document]]
     notes: list[str]
+    reading: Reading = field(default_factory=Reading)
+
+    def documents(self) -> Iterator[Document]:
+        return itertools.chain.from_iterable(self.splits.values())
 
 
 def load_data(config: Any, request: Request) -> Data:
     """Every document is in reading order, within the limits and, unless it is for prediction, tagged."""
-    assets, tally, labelled = request.assets, Tally(), request.mode != "predict"
-    vocabulary = Vocabulary(assets["characters"], assets["words"], config.model.fold_case) if assets else None
-    if assets and vocabulary and request.mode == "export":
-        return Data(assets["entities"], vocabulary, assets["tagging"], {}, [])
+    if (assets := request.assets) and request.mode == "export":
+        return Data(assets["entities"], _stored_vocabulary(assets, config), assets["tagging"], {}, [])
     count = config.data.demo_size
     write_demo = partial(demo.write_receipts, documents=count) if count else None
     root = data_root(config, request, f"kie-v{demo.VERSION}-{count}", write_demo)
+    return read_or_recall(
+        _read_data,
+        root,
+        config,
+        request,
+        types=(Box, Data, Document, Grouping, Span, Vocabulary, Word),
+        keys=("model.backbone", "model.fold_case", "model.max_words"),
+        libraries=("rapidfuzz",),
+    )
+
+
+def _stored_vocabulary(assets: Mapping[str, Any], config: Any) -> Vocabulary:
+    return Vocabulary(assets["characters"], assets["words"], config.model.fold_case)
+
+
+def _read_data(root: Path, config: Any, request: Request) -> Data:
+    assets, tally, labelled = request.assets, Tally(), request.mode != "predict"
+    vocabulary = _stored_vocabulary(assets, config) if assets else None
     keys = _data_keys(root, config, request)
     find_whole = partial(find_entries if labelled else find_unlabelled, root, keys)
     chosen = requested_splits(request, root, find_whole, partial(_complete_splits, root, keys, tally), tally)

@@ -5,7 +5,7 @@ from typing import Any
 
 from pipeline.core.errors import InputError
 from pipeline.core.task import Request, Task
-from pipeline.data.padding import batch_plan
+from pipeline.data.padding import Buckets, batch_plan
 from pipeline.tasks.kie import batches, drawing, inference, loss, metrics, text_output
 from pipeline.tasks.kie.examples import DocumentDataset
 from pipeline.tasks.kie.loading import digest, load_data
@@ -27,17 +27,18 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     model = PickModel(config.model, vocabulary, len(tags), load_weights=load_weights)
     layout = None
     if trains and plan.may_compile:
-        layout = batches.plan_layout(data.splits["train"], plan.largest_share, config.data.buckets)
+        plan_fn = partial(batches.plan_layout, data.splits["train"], plan.largest_share, config.data.buckets)
+        layout = data.reading.derive(plan_fn, "layout", plan.largest_share, types=(batches.Layout, Buckets))
     reader = inference.Reader(
         entities, data.tagging != DOCUMENT, config.predict.min_confidence, whole_boxes=data.tagging == BOX
     )
-    has_keys = all(document.keys is not None for documents in data.splits.values() for document in documents)
+    has_keys = data.reading.derive(lambda: all(one.keys is not None for one in data.documents()), "has keys")
     if request.mode == "train" and "string_" in config.monitor.metric and not has_keys:
         raise InputError(
             f"config.monitor.metric={config.monitor.metric} needs a key file for each document. "
             "Without them, set --config.monitor.metric=overall-mEF."
         )
-    images = [one.image for documents in data.splits.values() for one in documents if one.image]
+    images = data.reading.data_files(lambda: [one.image for one in data.documents() if one.image])
     return Task(
         model=model,
         loss_fn=partial(loss.loss_fn, graph_weight=config.model.graph_loss_weight),
@@ -50,7 +51,9 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         },
         collate_fn=partial(batches.collate, layout=None),
         bucket_fn=partial(batches.collate, layout=layout) if layout else None,
-        sizes=batches.sizes_of(data.splits["train"]) if trains else None,
+        sizes=data.reading.derive(partial(batches.sizes_of, data.splits["train"]), "sizes")
+        if trains
+        else None,
         align_fn=batches.align if layout else None,
         score_fn=partial(metrics.score_fn, reader=reader),
         summarize_fn=partial(metrics.summarize_fn, entities=entities),
@@ -67,7 +70,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
             "words": vocabulary.words,
             "tagging": data.tagging,
         },
-        data_id=digest(data),
+        data_id=data.reading.derive(partial(digest, data), "digest"),
         data_files=images if config.model.backbone != "none" else (),
         notes=data.notes,
         label_axes=model.label_axes(),

@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -25,13 +27,21 @@ def words_in(text: str) -> list[tuple[str, int]]:
     return [(re.sub(r"\d", "0", word.casefold()), len(word)) for word in _WORD.findall(text)]
 
 
+@dataclass(frozen=True)
 class Vocabulary:
     """Both lists start with the unknown entry."""
 
-    def __init__(self, characters: Sequence[str], words: Sequence[str], fold_case: bool) -> None:
-        self.characters, self.words, self._fold_case = list(characters), list(words), fold_case
-        self._character_ids = {char: index for index, char in enumerate(characters)}
-        self._word_ids = {word: index for index, word in enumerate(words)}
+    characters: list[str]
+    words: list[str]
+    fold_case: bool
+
+    @cached_property
+    def _character_ids(self) -> dict[str, int]:
+        return {char: index for index, char in enumerate(self.characters)}
+
+    @cached_property
+    def _word_ids(self) -> dict[str, int]:
+        return {word: index for index, word in enumerate(self.words)}
 
     @classmethod
     def of(cls, documents: Sequence[Document], max_words: int, fold_case: bool) -> "Vocabulary":
@@ -43,7 +53,7 @@ class Vocabulary:
         return cls([UNKNOWN_NAME, *sorted(characters)], [UNKNOWN_NAME, *words], fold_case)
 
     def character_id(self, char: str) -> int:
-        return self._character_ids.get(char.casefold() if self._fold_case else char, UNKNOWN)
+        return self._character_ids.get(char.casefold() if self.fold_case else char, UNKNOWN)
 
     def encode(self, document: Document) -> np.ndarray:
         """[characters, 4]: the ids of each character, of its kind, of its word and of its edges."""

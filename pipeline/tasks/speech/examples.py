@@ -15,6 +15,7 @@ from pipeline.tasks.speech.framing import FRAME_SAMPLES, Framing
 from pipeline.tasks.speech.prompts import Prompt, Prompter
 
 _REMEMBERED_PROMPTS = 10_000
+_MEASURED_TOGETHER = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,10 +60,17 @@ class Speller:
 
     def answer(self, text: str | None) -> tuple[list[int], bool]:
         """The tokens, with the end token even after a cut, and whether there was a cut."""
-        if text is None:
-            return [], False
-        tokens = self._encode(text, split_special_tokens=True)
-        return [*tokens[: self.max_answer_tokens - 1], self.end], len(tokens) >= self.max_answer_tokens
+        return self.answers([text])[0]
+
+    def answers(self, texts: Sequence[str | None]) -> list[tuple[list[int], bool]]:
+        encoded, most = (
+            self._encode([text or "" for text in texts], split_special_tokens=True),
+            self.max_answer_tokens,
+        )
+        return [
+            ([], False) if text is None else ([*tokens[: most - 1], self.end], len(tokens) >= most)
+            for text, tokens in zip(texts, encoded, strict=True)
+        ]
 
     def text(self, tokens: list[int]) -> tuple[str, bool]:
         """What stands before the end token, and whether there is one."""
@@ -70,7 +78,7 @@ class Speller:
         said = tokens[: tokens.index(self.end)] if ended else tokens
         return self.tokenizer.decode(said, skip_special_tokens=True).strip(), ended
 
-    def _encode(self, text: str, **options: bool) -> list[int]:
+    def _encode(self, text: str | list[str], **options: bool) -> Any:
         return self.tokenizer(text, add_special_tokens=False, verbose=False, **options)["input_ids"]
 
 
@@ -101,17 +109,20 @@ class SpeechDataset(Dataset[Example]):
         wave = pad_to(samples, [frames * FRAME_SAMPLES])
         return Example(utterance, prompt, wave, before, framing.tokens(frames), after, answer, self._training)
 
-    def measure(self) -> tuple[np.ndarray, list[Utterance]]:
+    def measure(self) -> tuple[np.ndarray, np.ndarray]:
         """int [examples, 3]: frames, answer tokens, and the longest prompt's tokens with the audio's.
 
-        Also the utterances whose answers are cut. No sound is read.
+        Also bool [examples]: whose answers are cut. No sound is read.
         """
-        sizes, cut = np.zeros((len(self), 3), np.int64), []
-        for index, utterance in enumerate(self.utterances):
-            frames = self._framing.frames(utterance.samples)
-            answer, is_cut = self._speller.answer(utterance.text)
-            prompts = map(self._speller.prompt, self._prompter.choices(utterance))
-            words = max(len(before) + len(after) for before, after in prompts)
-            sizes[index] = frames, len(answer), words + self._framing.tokens(frames)
-            cut += [utterance] if is_cut else []
-        return sizes, cut
+        rows, words = [], {}
+        for start in range(0, len(self), _MEASURED_TOGETHER):
+            utterances = self.utterances[start : start + _MEASURED_TOGETHER]
+            answers = self._speller.answers([one.text for one in utterances])
+            for one, (answer, is_cut) in zip(utterances, answers, strict=True):
+                if (asked := (one.task, one.question)) not in words:
+                    prompts = map(self._speller.prompt, self._prompter.choices(one))
+                    words[asked] = max(len(before) + len(after) for before, after in prompts)
+                frames = self._framing.frames(one.samples)
+                rows.append((frames, len(answer), words[asked] + self._framing.tokens(frames), is_cut))
+        table = np.array(rows, np.int64).reshape(-1, 4)
+        return table[:, :3], table[:, 3] > 0

@@ -8,7 +8,7 @@ from typing import Any
 from pipeline.core.errors import InputError, listed
 from pipeline.data import records
 from pipeline.data.audio import AUDIO_SUFFIXES
-from pipeline.data.files import folded, list_files
+from pipeline.data.files import folded, list_files, subfolders
 from pipeline.data.records import Tally, located
 from pipeline.data.splits import split_of
 from pipeline.data.tables import read_table
@@ -140,8 +140,13 @@ def _read_table(path: Path, tally: Tally) -> Records:
 
 
 def _transcripts(folder: Path) -> Iterator[Path]:
-    texts = folder.glob("[!._]*/[!._]*/[!.]*.[tT][xX][tT]")
+    chapters = (chapter for speaker in _subfolders(folder) for chapter in _subfolders(speaker))
+    texts = (path for chapter in chapters for path in list_files(chapter, {".txt"}))
     return (path for path in texts if folded(path.name).endswith(_TRANSCRIPTS))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [path for path in subfolders(folder) if not path.name.startswith("_")]
 
 
 def _read_librispeech(folder: Path, tally: Tally) -> Records:

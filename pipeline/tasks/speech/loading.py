@@ -1,10 +1,12 @@
 """From the config and the request to utterances and their prompts."""
 
 import hashlib
+import itertools
 import json
 import logging
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +14,15 @@ from typing import Any
 from pipeline.core.errors import InputError, did_you_mean, listed
 from pipeline.core.task import Request
 from pipeline.data.audio import AUDIO_SUFFIXES
-from pipeline.data.files import find_path, list_files
+from pipeline.data.files import exists, find_path, list_files
 from pipeline.data.overlaps import Listing, report_overlaps
+from pipeline.data.readings import Reading, read_or_recall
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
 from pipeline.data.selection import requested_splits, whole_split
 from pipeline.data.splits import keys_for, split_of
 from pipeline.tasks.speech import demo, formats
-from pipeline.tasks.speech.annotations import UNANNOTATED, AnnotationReader, Utterance
+from pipeline.tasks.speech.annotations import UNANNOTATED, AnnotationReader, Part, Utterance
 from pipeline.tasks.speech.framing import RATE
 from pipeline.tasks.speech.prompts import (
     DEFAULT_PROMPTS,
@@ -38,23 +41,22 @@ FREE_TASK = "prompt"
 
 @dataclass(frozen=True)
 class Data:
-    splits: Splits
+    splits: Mapping[str, Sequence[Utterance]]
     train_prompter: Prompter
     test_prompter: Prompter
     """It has one prompt for each task."""
-    tally: Tally
+    findings: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    reading: Reading = field(default_factory=Reading)
 
     def prompter(self, split: str) -> Prompter:
         return self.train_prompter if split == "train" else self.test_prompter
 
     def notes(self) -> list[str]:
-        lines = []
-        for name, utterances in self.splits.items():
-            tasks = Counter(utterance.task for utterance in utterances).most_common()
-            minutes = sum(utterance.samples for utterance in utterances) / RATE / 60
-            shares = listed(f"{task} {count:,}" for task, count in tasks)
-            lines.append(f"{name}: {len(utterances):,} record(s), {minutes:,.1f} minutes ({shares})")
-        return lines + self.tally.lines()
+        return self.findings
+
+    def utterances(self) -> Iterator[Utterance]:
+        return itertools.chain.from_iterable(self.splits.values())
 
     def digest(self) -> str:
         """Identifies the annotations and prompts by content, wherever they lie and however they are saved."""
@@ -69,12 +71,28 @@ class Data:
 
 
 def load_data(config: Any, request: Request) -> Data:
-    tally, template = Tally(), config.data.template
     if request.assets and request.mode == "export":
-        return Data({}, Prompter(template, {}), Prompter(template, {}), tally)
+        return Data({}, Prompter(config.data.template, {}), Prompter(config.data.template, {}))
     count = config.data.demo_size
     write_demo = partial(demo.write_splits, clips=count) if count else None
     source = data_root(config, request, f"speech-v{demo.VERSION}-{count}", write_demo)
+    data = read_or_recall(
+        _read,
+        source,
+        config,
+        request,
+        types=(Data, Part, Prompter, Utterance),
+        keys=("predict.task", "predict.prompt"),
+        libraries=("soundfile",),
+    )
+    for warning in data.warnings:
+        log.warning("%s", warning)
+    return data
+
+
+def _read(source: Path, config: Any, request: Request) -> Data:
+    tally, template = Tally(), config.data.template
+    warnings: list[str] = []
     if source.is_file() and request.data is None:
         raise InputError(
             f"config.data.root={source} should be a folder. Give its folder, and name the file in "
@@ -86,21 +104,35 @@ def load_data(config: Any, request: Request) -> Data:
     report_overlaps(splits, _listing, tally, "Records", "sound")
     # Only SALMONN's layout has prompt files of its own. The other formats hold transcripts.
     default = DEFAULT_PROMPTS if reader.formats.keys() - {formats.SALMONN} else {}
-    train_table, test_table = _prompt_tables(root, config.data, request, default, tally)
+    train_table, test_table = _prompt_tables(root, config.data, request, default, tally, warnings)
     if request.mode == "predict":
+        if config.predict.prompt and not test_table:
+            warnings.append(
+                "This run was trained without prompts, so it may not follow config.predict.prompt."
+            )
         splits["predict"], test_table = _as_asked(splits["predict"], test_table, config.predict)
 
-    data = Data(splits, Prompter(template, train_table), Prompter(template, test_table), tally)
+    data = Data(splits, Prompter(template, train_table), Prompter(template, test_table))
+    max_samples = round(config.data.max_seconds * RATE)
     for name, utterances in splits.items():
         prompter, key = data.prompter(name), f"data.{'train' if name == 'train' else 'test'}_prompts"
         for utterance in utterances:
             prompter.check(utterance, key, tally)
-            if utterance.samples > round(config.data.max_seconds * RATE):
+            if utterance.samples > max_samples:
                 tally.add(
                     f"Clips of {name} cut to config.data.max_seconds={config.data.max_seconds:g}",
                     f"{utterance.id} of {utterance.samples / RATE:.2f} s",
                 )
-    return data
+    return replace(
+        data, findings=[*map(_describe, splits, splits.values()), *tally.lines()], warnings=warnings
+    )
+
+
+def _describe(name: str, utterances: Sequence[Utterance]) -> str:
+    tasks = Counter(utterance.task for utterance in utterances).most_common()
+    minutes = sum(utterance.samples for utterance in utterances) / RATE / 60
+    shares = listed(f"{task} {count:,}" for task, count in tasks)
+    return f"{name}: {len(utterances):,} record(s), {minutes:,.1f} minutes ({shares})"
 
 
 def _root_of(source: Path, configured: str) -> Path:
@@ -108,14 +140,13 @@ def _root_of(source: Path, configured: str) -> Path:
     if source.is_dir():
         return source
     root = Path(configured).expanduser()
-    inside = (
-        configured and formats.is_annotation_file(source) and source.resolve().is_relative_to(root.resolve())
-    )
+    is_under = configured and exists(root) and source.resolve().is_relative_to(root.resolve())
+    inside = is_under and formats.is_annotation_file(source)
     return root if inside else source.parent
 
 
 def _prompt_tables(
-    root: Path, data: Any, request: Request, default: PromptTable, tally: Tally
+    root: Path, data: Any, request: Request, default: PromptTable, tally: Tally, warnings: list[str]
 ) -> tuple[PromptTable, PromptTable]:
     """(for training, for all else). A run keeps its prompts, unless `data.test_prompts` has been changed."""
     if request.assets:
@@ -133,18 +164,19 @@ def _prompt_tables(
             )
             return default, {task: prompts[:1] for task, prompts in default.items()}
         if data.train_prompts != "none":
-            log.warning(
-                "There is no prompt file in %s, so the model gets the audio alone and cannot tell tasks "
-                "apart. Name one in config.data.train_prompts, or set that to none.",
-                root,
+            warnings.append(
+                f"There is no prompt file in {root}, so the model gets the audio alone and cannot tell tasks "
+                "apart. Name one in config.data.train_prompts, or set that to none."
             )
         return {}, {}
     if not train and request.mode in ("train", "check"):
-        log.warning("There are no training prompts (config.data.train_prompts): the test prompts are used.")
+        warnings.append(
+            "There are no training prompts (config.data.train_prompts): the test prompts are used."
+        )
     if lacking := [task for task in train if task not in test]:
-        log.warning(
-            "There is no test prompt (config.data.test_prompts) for %s: the first training prompt is used.",
-            listed(lacking),
+        warnings.append(
+            f"There is no test prompt (config.data.test_prompts) for {listed(lacking)}: the first training "
+            "prompt is used."
         )
     for task, prompts in test.items():
         tally.add("Test prompts after a task's first, which are not used", task, len(prompts) - 1)
@@ -209,8 +241,6 @@ def _as_asked(
     """The utterances and prompts after `predict.task` or `predict.prompt`."""
     task = predict.task
     if predict.prompt:
-        if not table:
-            log.warning("This run was trained without prompts, so it may not follow config.predict.prompt.")
         task, table = FREE_TASK, {FREE_TASK: [free_prompt(predict.prompt)]}
     elif task and task not in table:
         known = f"It has prompts for {listed(table)}." if table else "It was trained without prompts."

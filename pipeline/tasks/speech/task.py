@@ -1,7 +1,6 @@
 """Puts the speech task together."""
 
 import dataclasses
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -11,7 +10,10 @@ from pipeline.core.errors import InputError
 from pipeline.core.task import Request, Task
 from pipeline.data.cache import cache_folder
 from pipeline.data.padding import batch_plan, pad_alike
+from pipeline.data.readings import tokenizer_identity
+from pipeline.data.records import Tally
 from pipeline.data.selection import whole_split
+from pipeline.data.tokenizers import SPECIAL_TOKENS, vocabulary
 from pipeline.tasks.speech import batches, drawing, inference, loss, metrics, parts
 from pipeline.tasks.speech.examples import SpeechDataset, Speller
 from pipeline.tasks.speech.features import FeatureStore
@@ -31,8 +33,16 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         request = dataclasses.replace(
             request, assets={"prompts": {"train": {}, "test": {}, "test_file": None}}
         )
-    data, framing = load_data(config, request), Framing.of(config)
-    tokenizer = parts.load_tokenizer(settings.llm, stored["tokens"] if stored else _texts(data))
+    data, framing, tally = load_data(config, request), Framing.of(config), Tally()
+    is_random = settings.llm == parts.RANDOM
+    words = (
+        stored["tokens"]
+        if stored
+        else data.reading.derive(partial(_words, data), "words")
+        if is_random
+        else []
+    )
+    tokenizer = parts.load_tokenizer(settings.llm, words)
     speller = Speller(tokenizer, config.data.max_answer_tokens)
     model, base_models = _build_model(settings, framing, tokenizer, weights=request.mode != "check")
     if stored:
@@ -43,7 +53,13 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         for name, utterances in data.splits.items()
         if name != "train" or trains
     }
-    sizes = {name: _measure(name, split, model, config, data) for name, split in splits.items()}
+    measured = data.reading.derive(
+        lambda: {name: split.measure() for name, split in splits.items()},
+        *("sizes", tokenizer_identity(tokenizer), framing),
+    )
+    for name, split in splits.items():
+        _check_lengths(name, split, *measured[name], model, config, tally)
+    sizes = {name: table for name, (table, _) in measured.items()}
     buckets = None
     if trains and plan.may_compile:
         buckets = batches.plan_buckets(sizes["train"], plan.batch_size, config.data.buckets)
@@ -51,11 +67,10 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     features = FeatureStore(cache_folder(config.data.cache_dir), config.data.cache_gb, frozen_encoders)
     freeze = _frozen_parts(model, settings, frozen_encoders)
     generation = inference.generation_config(config.predict, speller.end)
-    usual = stored["usual_answers"] if stored else inference.usual_answers(data.splits.get("train", []))
+    count_answers = partial(inference.usual_answers, data.splits.get("train", []))
+    usual = stored["usual_answers"] if stored else data.reading.derive(count_answers, "usual answers")
     answers = {(task, question): text for task, question, text in usual}
     usual_answer = partial(inference.usual_answer_baseline, answers=answers, speller=speller)
-    clips = {one.files: one.samples for split in data.splits.values() for one in split}
-    is_random = settings.llm == parts.RANDOM
     return Task(
         model=model,
         loss_fn=loss.loss_fn,
@@ -72,7 +87,9 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         sizes=batches.lengths_of(sizes["train"]).tolist() if trains else None,
         prepare_fn=features.prepare,
         encode_fn=features.encode,
-        cache_fn=partial(features.needed_bytes, samples=clips.values()),
+        cache_fn=lambda model: features.needed_bytes(
+            model, {one.files: one.samples for one in data.utterances()}.values()
+        ),
         align_fn=pad_alike if buckets else None,
         score_fn=partial(metrics.score_fn, speller=speller),
         summarize_fn=metrics.summarize_fn,
@@ -92,9 +109,9 @@ def build_task(config: Any, request: Request | None = None) -> Task:
             "usual_answers": usual,
             "tokens": tokenizer.convert_ids_to_tokens(range(len(tokenizer))) if is_random else [],
         },
-        data_id=data.digest(),
-        data_files=[file for split in data.splits.values() for one in split for file in one.files],
-        notes=data.notes(),
+        data_id=data.reading.derive(data.digest, "digest"),
+        data_files=data.reading.data_files(lambda: [file for one in data.utterances() for file in one.files]),
+        notes=[*data.notes(), *tally.lines()],
         pretrained=_pretrained(model, settings),
         label_axes={
             f"llm.{name}.weight": {0: "tokens"} for name in ("model.embed_tokens", "lm_head") if is_random
@@ -118,20 +135,28 @@ def _build_model(
     return Salmonn(settings, framing, encoders, llm), identities
 
 
-def _texts(data: Data) -> Iterator[str]:
-    """All that the language model reads or says in training."""
-    for utterance in data.splits.get("train", ()):
-        yield utterance.text or ""
-        for prompt in data.train_prompter.choices(utterance):
-            yield from (prompt.before, prompt.after)
+def _words(data: Data) -> list[str]:
+    """Those that the language model reads or says in training."""
+    train = data.splits.get("train", ())
+    asked = {(one.task, one.question): one for one in train}.values()
+    prompts = [prompt for one in asked for prompt in data.train_prompter.choices(one)]
+    texts = [*(one.text or "" for one in train), *(text for p in prompts for text in (p.before, p.after))]
+    return vocabulary(text for text in texts if text not in SPECIAL_TOKENS.values())
 
 
-def _measure(name: str, split: SpeechDataset, model: Salmonn, config: Any, data: Data) -> np.ndarray:
-    """The split's sizes. Counts cut answers, and refuses a row that the language model has no room for."""
-    sizes, cut = split.measure()
-    for utterance in cut:
+def _check_lengths(
+    name: str,
+    split: SpeechDataset,
+    sizes: np.ndarray,
+    cut: np.ndarray,
+    model: Salmonn,
+    config: Any,
+    tally: Tally,
+) -> None:
+    """Counts cut answers, and refuses a row that the language model has no room for."""
+    for index in np.flatnonzero(cut):
         limit = f"config.data.max_answer_tokens={config.data.max_answer_tokens}"
-        data.tally.add(f"Answers of {name} cut to {limit}", utterance.id)
+        tally.add(f"Answers of {name} cut to {limit}", split.utterances[index].id)
     needed = sizes[:, 2] + np.maximum(sizes[:, 1], 0 if name == "train" else config.predict.max_new_tokens)
     room = getattr(model.llm.config, "max_position_embeddings", None)
     if room and needed.max() > room:
@@ -140,7 +165,6 @@ def _measure(name: str, split: SpeechDataset, model: Salmonn, config: Any, data:
             f"{needed.max():,} tokens, and {config.model.llm} has room for {room:,}. Shorten the prompt, or "
             "lower config.data.max_seconds, config.data.max_answer_tokens or config.predict.max_new_tokens."
         )
-    return sizes
 
 
 def _frozen_parts(model: Salmonn, settings: Any, frozen_encoders: list[str]) -> list[str]:
