@@ -1,9 +1,10 @@
-"""`--mode=export`: a checkpoint's weights as safetensors, or its whole model for JAX or torch.export."""
+"""`--mode=export`: a checkpoint's weights as safetensors, or its model for transformers, JAX or torch."""
 
 import copy
 import dataclasses
 import importlib
 import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -17,9 +18,9 @@ from pipeline.core.parallel import DataParallel
 from pipeline.core.state import TrainState
 from pipeline.core.steps import apply_model
 from pipeline.core.task import Batch, Request
-from pipeline.interop import model_calls, weight_files
+from pipeline.interop import hub_folder, model_calls, weight_files
 from pipeline.run.config import identity
-from pipeline.run.config.paths import PathLike
+from pipeline.run.config.paths import PathLike, local_path
 from pipeline.run.feed import loading
 from pipeline.run.feed.loading import Feed
 from pipeline.run.feed.training import training_batches
@@ -46,14 +47,15 @@ def export(
         workdir: The run directory.
         output: A .safetensors file gets every key of `state_dict`. A .jax or .pt2 file gets the model's
             forward pass with its weights, in the format of `jax.export` or `torch.export`. Those two read a
-            few training examples.
+            few training examples. A new folder gets a Hugging Face model, or only its peft adapter.
         checkpoint: "best", "last" or a step.
     """
     config, run = opening.choose_source(config, workdir)
     if run is None or output is None:
         raise InputError("To export, name a run in --workdir and a file in --output.")
-    output = opening.output_path(output, ".safetensors", ".jax", ".pt2")
-    weights_only = output.suffix.lower() == ".safetensors"
+    is_folder = _names_folder(local_path(output, "--output"))
+    output = _new_folder(output) if is_folder else opening.output_path(output, ".safetensors", ".jax", ".pt2")
+    weights_only = is_folder or output.suffix.lower() == ".safetensors"
     config = copy.deepcopy(config)
     config.device = "cpu"  # A run that was trained on a GPU exports without one.
     with run_context(config, run) as context:
@@ -64,7 +66,10 @@ def export(
 
         def write() -> None:
             opening.say_if_replacing(output)
-            if weights_only:
+            if is_folder:
+                with atomic.replacing(output) as partial:
+                    content = hub_folder.write(load.as_module(state, ema), partial)
+            elif weights_only:
                 content = _write_weights(output, state, ema, context.config, run)
             else:
                 content = _write_program(output, state, ema, context.feed)
@@ -72,6 +77,20 @@ def export(
             log.info("Wrote the %s weights of step %d to %s: %s.", kind, int(state.step), output, content)
 
         exchange.on_main(context.group, write)
+
+
+def _names_folder(path: Path) -> bool:
+    """What follows the dot of "llama-3.1-tuned" is no suffix."""
+    return not re.fullmatch(r"\.[a-z][a-z\d]*", path.suffix.lower())
+
+
+def _new_folder(output: PathLike) -> Path:
+    path = local_path(output, "--output").resolve()
+    if path.is_file() or (path.is_dir() and any(path.iterdir())) or path == Path.cwd():
+        raise InputError(
+            f"--output={output} is taken. Name a new folder, or a .safetensors, .jax or .pt2 file."
+        )
+    return path
 
 
 def _write_weights(output: Path, state: TrainState, ema: bool, config: ConfigDict, run: RunDir) -> str:
