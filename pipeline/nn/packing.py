@@ -13,7 +13,8 @@ def take_rows(table: Tensor, index: Tensor) -> Tensor:
 
     The gradient of plain indexing adds up in an order that varies between runs on several CPU threads.
     """
-    rows = table.gather(0, index.reshape(-1, 1).expand(-1, table.shape[1]))
+    # The CPU copies whole rows only if the index is contiguous. Otherwise it goes element by element.
+    rows = table.gather(0, index.contiguous().view(-1, 1).expand(-1, table.shape[1]))
     return rows.reshape(*index.shape, table.shape[1])
 
 
@@ -49,4 +50,4 @@ def pack(counts: Sequence[int], *, rows: int = 1, examples: int = 1, slots: int 
     row[filled] = np.arange(total)
     places = np.zeros((2, max(rows, total)), np.int64)
     places[:, :total] = filled.nonzero()
-    return Packing(*map(torch.tensor, (row, filled, *places, np.arange(places.shape[1]) < total)))
+    return Packing(*map(torch.from_numpy, (row, filled, *places, np.arange(places.shape[1]) < total)))

@@ -10,6 +10,9 @@ from torch import Tensor, nn
 
 from pipeline.nn.packing import Packing
 
+# A CPU scores about this many pairs of rows in the time that fused attention takes to start on one example.
+_PAIRS_PER_EXAMPLE = 2000
+
 
 def mlp(*widths: int) -> nn.Sequential:
     """Linear layers through `widths`, each followed by a ReLU."""
@@ -22,9 +25,13 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, key_mask: Tensor, head
     An example with no key gets finite, meaningless values.
     """
     q, k, v = (rearrange(x, "b n (h d) -> b h n d", h=heads) for x in (queries, keys, values))
-    bias = torch.zeros_like(key_mask, dtype=q.dtype).masked_fill(~key_mask, torch.finfo(q.dtype).min / 2)
-    mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=bias[:, None, None, :])
+    mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=_bias(key_mask, q.dtype)[:, None, None, :])
     return rearrange(mixed, "b h n d -> b n (h d)")
+
+
+def _bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """What is added to the scores so that only those where `mask` is True count."""
+    return torch.full_like(mask, torch.finfo(dtype).min / 2, dtype=dtype).masked_fill(mask, 0)
 
 
 class Attention(nn.Module):
@@ -44,7 +51,11 @@ class Attention(nn.Module):
 
 
 class PackedSelfAttention(nn.Module):
-    """Self-attention within each example of packed rows. Only the mixing pays for the grid's empty slots."""
+    """Self-attention within each example of packed rows.
+
+    Many rows are mixed on the packing's grid. A few are mixed as one sequence in which each sees only its
+    own example, which takes two matrix products for each head and moves no rows.
+    """
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -53,8 +64,19 @@ class PackedSelfAttention(nn.Module):
         self.output = nn.Linear(width, width)
 
     def forward(self, rows: Tensor, packing: Packing) -> Tensor:
-        queries, keys, values = packing.to_grid(self.query_key_value(rows)).chunk(3, dim=-1)
-        return self.output(packing.to_rows(attend(queries, keys, values, packing.filled, self.heads)))
+        few = len(rows) ** 2 <= _PAIRS_PER_EXAMPLE * len(packing.filled)
+        mix = self._mix_as_one_sequence if few else self._mix_on_grid
+        return self.output(mix(self.query_key_value(rows), packing))
+
+    def _mix_on_grid(self, projected: Tensor, packing: Packing) -> Tensor:
+        queries, keys, values = packing.to_grid(projected).chunk(3, dim=-1)
+        return packing.to_rows(attend(queries, keys, values, packing.filled, self.heads))
+
+    def _mix_as_one_sequence(self, projected: Tensor, packing: Packing) -> Tensor:
+        q, k, v = projected.unflatten(1, (3, self.heads, -1)).permute(1, 2, 0, 3).unbind()
+        visible = (packing.example[:, None] == packing.example) & packing.real
+        scores = torch.baddbmm(_bias(visible, q.dtype), q, k.mT, alpha=q.shape[-1] ** -0.5)
+        return scores.softmax(-1).bmm(v).transpose(0, 1).flatten(1)
 
 
 class Residual(nn.Module):

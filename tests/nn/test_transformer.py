@@ -18,8 +18,9 @@ def test_rows_come_back_from_the_grid():
     assert packing.to_rows(grid)[packing.real].flatten().tolist() == list(range(8))
 
 
+@pytest.mark.parametrize("padded", [12, 200], ids=["as one sequence", "on the grid"])
 @pytest.mark.parametrize("pre_norm", [False, True])
-def test_packed_encoder_equals_torchs_layer_on_each_example_alone(pre_norm):
+def test_packed_encoder_equals_torchs_layer_on_each_example_alone(pre_norm, padded):
     torch.manual_seed(0)
     ours = PackedEncoder(8, layers=1, heads=2, ffn_width=16, dropout=0.0, pre_norm=pre_norm)
     theirs = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, norm_first=pre_norm)
@@ -30,7 +31,7 @@ def test_packed_encoder_equals_torchs_layer_on_each_example_alone(pre_norm):
 
     rows = torch.randn(8, 8)
     expected = torch.cat([ours.norm(theirs(example)) for example in rows.split(COUNTS) if len(example)])
-    actual = ours(pad_to(rows, [12], value=100), pack(COUNTS, rows=12, examples=5, slots=6))
+    actual = ours(pad_to(rows, [padded], value=100), pack(COUNTS, rows=padded, examples=5, slots=6))
     torch.testing.assert_close(actual[:8], expected)
     assert actual.isfinite().all()
 

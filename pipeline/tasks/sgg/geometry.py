@@ -21,27 +21,24 @@ def box_features(boxes: Tensor, sizes: Tensor) -> Tensor:
 
 def pair_features(subjects: Tensor, objects: Tensor, sizes: Tensor) -> Tensor:
     """[n, 19]: both boxes within their enclosing box, their sizes, size ratio, offset and overlap."""
-    frame = enclosing(subjects, objects)
-    origin, extent = frame[:, :2], _sides(frame)
-    subject_sides, object_sides = _sides(subjects), _sides(objects)
-    long_side = sizes.amax(1, keepdim=True).clamp(min=1)
-    offset = (subjects[:, :2] + subjects[:, 2:] - objects[:, :2] - objects[:, 2:]) / 2
-    shared = (subject_sides + object_sides - extent).clamp(min=0).prod(1, keepdim=True)
-    subject_area, object_area = subject_sides.prod(1, keepdim=True), object_sides.prod(1, keepdim=True)
-    corners = subjects[:, :2], subjects[:, 2:] + 1, objects[:, :2], objects[:, 2:] + 1
-    return torch.cat(
-        [
-            *(2 * (corner - origin) / extent - 1 for corner in corners),
-            (subject_sides / object_sides).log(),
-            (8 * subject_sides / long_side).log(),  # Near 0 for a usual object.
-            (8 * object_sides / long_side).log(),
-            (offset / (subject_sides * object_sides).sqrt()).asinh(),
-            shared / subject_area,
-            shared / object_area,
-            shared / (subject_area + object_area - shared),
-        ],
-        1,
-    )
+    # [box, corner, x or y, n]: with the pairs last, each operation runs along whole vectors.
+    corners = torch.cat([subjects.T, objects.T]).view(2, 2, 2, -1)
+    start, stop = corners[:, 0], corners[:, 1] + 1
+    origin = start[0].minimum(start[1])
+    sides, extent = stop - start, stop[0].maximum(stop[1]) - origin
+    long_side = sizes[:, 0].maximum(sizes[:, 1]).clamp(min=1)
+    centres = (start + stop) / 2
+    shared_sides = (sides[0] + sides[1] - extent).clamp(min=0)
+    shared, areas = shared_sides[:1] * shared_sides[1:], sides[:, 0] * sides[:, 1]
+    features = [
+        (2 * (torch.stack([start, stop], 1) - origin) / extent - 1).flatten(0, 2),
+        (sides[0] / sides[1]).log(),
+        (8 * sides / long_side).log().flatten(0, 1),  # Near 0 for a usual object.
+        ((centres[0] - centres[1]) / (sides[0] * sides[1]).sqrt()).asinh(),
+        shared / areas,
+        shared / (areas[0] + areas[1] - shared),
+    ]
+    return torch.cat(features).T
 
 
 def pair_masks(subjects: Tensor, objects: Tensor, side: int) -> Tensor:
