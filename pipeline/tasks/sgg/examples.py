@@ -1,5 +1,6 @@
 """What the model is shown of a scene: which boxes, and which pairs of them."""
 
+import functools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -89,37 +90,40 @@ def training_size(scene: Scene, sampling: Sampling) -> tuple[int, int]:
 
 
 def training_example(scene: Scene, sampling: Sampling) -> Example:
+    """One visit to the scene. Pairs are handled as cells of the table of subjects by objects."""
     objects = training_objects(scene)
+    count = len(objects.boxes)
     if scene.detections is None:
-        positives = scene.relations[scene.relations[:, 0] != scene.relations[:, 1]]
-        related = np.zeros((len(objects.boxes),) * 2, bool)
-        related[positives[:, 0], positives[:, 1]] = True
+        triplets, related = [row for row in scene.relations.tolist() if row[0] != row[1]], None
     else:
         positives, related = _match_relations(scene, objects, sampling.match_iou)
+        triplets = positives.tolist()
 
     # After a shuffle, the first of a pair's predicates is a random one of them.
-    count, triplets = len(related), positives.tolist()
     np.random.shuffle(triplets)
-    targets = {subject * count + other: predicate for subject, other, predicate in reversed(triplets)}
-    most_positives = max(1, int(sampling.pairs_per_image * sampling.positive_fraction))
-    chosen = _sample(sorted(targets), most_positives)
-    unrelated = (_candidates(scene, objects, sampling) & ~related).ravel().nonzero()[0].tolist()
-    cells = chosen + _sample(unrelated, sampling.pairs_per_image - len(chosen))
+    targets = np.zeros((count, count), np.int64)
+    for subject, other, predicate in reversed(triplets):
+        targets[subject, other] = predicate
+    if related is None:
+        related = targets > 0
+    chosen = _sample(targets, max(1, int(sampling.pairs_per_image * sampling.positive_fraction)))
+    unrelated = _candidates(scene, objects, sampling) & ~related
+    cells = np.concatenate([chosen, _sample(unrelated, sampling.pairs_per_image - len(chosen))])
 
-    pairs = np.array([divmod(cell, count) for cell in cells], np.int64).reshape(-1, 2)
-    predicates = np.array([targets[cell] for cell in chosen] + [0] * (len(cells) - len(chosen)), np.int64)
-    objects = objects._replace(boxes=_jitter(objects.boxes, sampling.box_jitter))
+    pairs, predicates = np.array(divmod(cells, count)).T, targets.take(cells)
+    boxes = _jitter(objects.boxes, sampling.box_jitter)
     if sampling.mirrored_predicates is not None and np.random.rand() < 0.5:
         mirrored = sampling.mirrored_predicates[predicates]
-        if (mirrored >= 0).all():
-            boxes = objects.boxes.copy()
-            boxes[:, [0, 2]] = scene.width - 1 - boxes[:, [2, 0]]
-            objects, predicates = objects._replace(boxes=boxes), mirrored
+        if -1 not in mirrored.tolist():
+            boxes[:, ::2] = scene.width - 1 - boxes[:, 2::-2]
+            predicates = mirrored
+    objects = Detections(boxes, objects.labels, objects.scores)
     return Example(scene, "train", objects, pairs, predicates, (related | related.T).take(cells))
 
 
-def _sample(cells: list[int], count: int) -> list[int]:
-    """Lists, because at these sizes each NumPy call costs more than its work."""
+def _sample(table: np.ndarray, count: int) -> np.ndarray:
+    """At most `count` of the table's cells that are not zero, as flat indices."""
+    cells = table.ravel().nonzero()[0]
     np.random.shuffle(cells)
     return cells[:count]
 
@@ -137,13 +141,23 @@ def mirror_table(predicates: Sequence[str]) -> np.ndarray:
 
 
 def _jitter(boxes: np.ndarray, deviation: float) -> np.ndarray:
-    shares = np.random.normal(0, deviation, boxes.shape).clip(-0.45, 0.45)  # Sides must not cross.
+    shares = np.random.normal(0, deviation, boxes.shape)
+    shares = np.minimum(np.maximum(shares, -0.45), 0.45)  # Sides must not cross.
     sides = boxes[:, 2:] - boxes[:, :2]
     return (boxes + shares * np.concatenate([sides, sides], 1)).astype(np.float32)
 
 
 def _candidates(scene: Scene, objects: Detections, sampling: Sampling) -> np.ndarray:
-    return candidate_pairs(objects.boxes, sampling.overlap_only and scene.detections is not None)
+    if sampling.overlap_only and scene.detections is not None:
+        return candidate_pairs(objects.boxes, overlap_only=True)
+    return _all_pairs(len(objects.boxes))
+
+
+@functools.lru_cache(maxsize=256)
+def _all_pairs(count: int) -> np.ndarray:
+    pairs = ~np.eye(count, dtype=bool)
+    pairs.flags.writeable = False
+    return pairs
 
 
 def _match_relations(scene: Scene, objects: Detections, match_iou: float) -> tuple[np.ndarray, np.ndarray]:

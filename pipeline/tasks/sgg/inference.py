@@ -29,12 +29,14 @@ class Prediction(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """Triplets by falling score. Ties go to the lowest pair, then the lowest predicate."""
+    """Triplets by image, and then by falling score. Ties go to the lowest pair, then the lowest predicate."""
 
     pairs: np.ndarray
     """[triplets, 2]: indices into the boxes."""
     predicates: np.ndarray
     scores: np.ndarray
+    places: np.ndarray
+    """Each triplet's place in its image, from 0."""
 
 
 def eval_fn(model: SceneGraphModel, batch: Batch, logit_adjustment: float = 0.0) -> dict[str, Tensor]:
@@ -77,26 +79,47 @@ def predictions(examples: Sequence[Example], outputs: Mapping[str, Tensor]) -> I
         )
 
 
-def rank(prediction: Prediction, limit: int, *, constrained: bool = True) -> Ranking:
-    """The best triplets: of each pair's best predicate, or without the constraint of all its predicates."""
-    probabilities = prediction.probabilities[:, 1:]
-    confidence = prediction.scores[prediction.pairs].prod(1)
+def joined(graphs: Sequence[Prediction]) -> tuple[Prediction, np.ndarray]:
+    """Several images' graphs as one, and the image of each of its pairs."""
+    whole = Prediction(*map(np.concatenate, zip(*graphs, strict=True)))
+    images = np.repeat(np.arange(len(graphs)), [len(graph.pairs) for graph in graphs])
+    first_boxes = np.cumsum([0, *(len(graph.boxes) for graph in graphs)])
+    return whole._replace(pairs=whole.pairs + first_boxes[images, None]), images
+
+
+def rank(
+    prediction: Prediction, limit: int, *, constrained: bool = True, images: np.ndarray | None = None
+) -> Ranking:
+    """The best triplets: of each pair's best predicate, or without the constraint of all its predicates.
+
+    With the `images` of a `joined` graph, each image has its own `limit` best.
+    """
+    probabilities, pairs = prediction.probabilities[:, 1:], prediction.pairs
+    confidence = prediction.scores[pairs[:, 0]] * prediction.scores[pairs[:, 1]]
+    counts = np.array([len(pairs)]) if images is None else np.bincount(images)
     if constrained:
-        scores = confidence * probabilities.max(1)
-        pairs = best = _largest(scores, limit)
-        predicates = probabilities[best].argmax(1)
+        predicates = probabilities.argmax(1)
+        scores = confidence * probabilities[np.arange(len(pairs)), predicates]
+        best, places = _largest(scores, counts, limit)
+        rows, predicates = best, predicates[best]
     else:
         scores = (confidence[:, None] * probabilities).ravel()
-        best = _largest(scores, limit)
-        pairs, predicates = np.divmod(best, probabilities.shape[1])
-    return Ranking(prediction.pairs[pairs], predicates + 1, scores[best])
+        best, places = _largest(scores, counts * probabilities.shape[1], limit)
+        rows, predicates = np.divmod(best, probabilities.shape[1])
+    return Ranking(pairs[rows], predicates + 1, scores[best], places)
 
 
-def _largest(scores: np.ndarray, limit: int) -> np.ndarray:
-    """The first `limit` indices of a stable, falling sort, without sorting the rest."""
-    cut = np.partition(scores, -limit)[-limit] if len(scores) > limit else -np.inf
-    candidates = np.flatnonzero(scores >= cut)
-    return candidates[np.argsort(-scores[candidates], kind="stable")[:limit]]
+def _largest(scores: np.ndarray, counts: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """For runs of `counts` scores, the first `limit` indices of each one's stable, falling sort, and their
+    places in it. The rest is not sorted.
+    """
+    stops, cuts = counts.cumsum(), np.full(len(counts), -np.inf, scores.dtype)
+    for run in np.flatnonzero(counts > limit):
+        cuts[run] = np.partition(scores[stops[run] - counts[run] : stops[run]], -limit)[-limit]
+    candidates = np.flatnonzero(scores >= cuts.repeat(counts))
+    runs = stops.searchsorted(candidates, "right")
+    places = np.arange(len(runs)) - runs.searchsorted(runs)
+    return candidates[np.lexsort((-scores[candidates], runs))][places < limit], places[places < limit]
 
 
 def predict_fn(
@@ -129,7 +152,7 @@ def _record(example: Example, prediction: Prediction, vocabulary: Vocabulary, to
             "score": float(f"{score:.6g}"),
         }
         for (subject, target), predicate, score in zip(
-            *(a.tolist() for a in rank(prediction, top_k)), strict=True
+            *(a.tolist() for a in rank(prediction, top_k)[:3]), strict=True
         )
     ]
     name = portable(scene.name)

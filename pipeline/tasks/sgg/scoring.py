@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from pipeline.core.task import Scores
@@ -24,16 +25,14 @@ class Scorer:
     def score(
         self, batch: Batch, outputs: Mapping[str, Tensor], *, examples: list[Example]
     ) -> dict[str, Any]:
-        recall = self._recall.empty()
-        objects = right_labels = 0
-        for example, prediction in zip(examples, predictions(examples, outputs), strict=True):
-            self._recall.add(recall, example.scene, prediction)
-            objects += len(prediction.labels)
-            right_labels += int((prediction.labels == example.objects.labels).sum())
+        recall, graphs = self._recall.empty(), list(predictions(examples, outputs))
+        self._recall.add_all(recall, zip((example.scene for example in examples), graphs, strict=True))
+        labels = np.concatenate([graph.labels for graph in graphs])
+        true_labels = np.concatenate([example.objects.labels for example in examples])
         return {
             **recall,
-            "objects": objects,
-            "right_labels": right_labels,
+            "objects": len(labels),
+            "right_labels": int((labels == true_labels).sum()),
             _SPLIT + examples[0].split: len(examples),
         }
 

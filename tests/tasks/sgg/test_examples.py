@@ -1,6 +1,8 @@
 from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -37,6 +39,35 @@ def test_sampled_pairs_keep_to_their_quotas_and_their_labels(relations, limit):
         assert s != o
         assert (s, o, p) in relations if p else (s, o) not in related
         assert either == ((s, o) in related or (o, s) in related)
+
+
+def plain_visit(scene, limit, twins):
+    """The draws of a visit, in the order that released runs made them."""
+    triplets = [row for row in scene.relations.tolist() if row[0] != row[1]]
+    np.random.shuffle(triplets)
+    targets = {(s, o): p for s, o, p in reversed(triplets)}
+    related = sorted(targets)
+    unrelated = [pair for pair in permutations(range(len(scene.boxes)), 2) if pair not in targets]
+    np.random.shuffle(related)
+    np.random.shuffle(unrelated)
+    visit = [(*pair, targets.get(pair, 0)) for pair in (related[: limit // 4] + unrelated)[:limit]]
+    boxes = (scene.boxes + 12 * np.random.normal(0, 0.3, scene.boxes.shape).clip(-0.45, 0.45)).astype("f")
+    if np.random.rand() < 0.5 and all(twins[p] >= 0 for *_, p in visit):
+        boxes[:, [0, 2]] = 998 - boxes[:, [2, 0]]
+        visit = [(s, o, twins[p]) for s, o, p in visit]
+    return visit, boxes.tolist()
+
+
+@pytest.mark.parametrize("limit", [8, 40])
+def test_a_seed_gives_the_visit_that_plain_lists_give(limit):
+    twins = np.array([0, 2, 1, 3, -1])
+    sampling = Sampling(pairs_per_image=limit, box_jitter=0.3, mirrored_predicates=twins)
+    for seed in range(50):
+        scene = scene_of(6, np.random.default_rng(seed).integers((0, 0, 1), (6, 6, 5), (seed % 12, 3)))
+        np.random.seed(seed)
+        example = training_example(scene, sampling)
+        np.random.seed(seed)
+        assert (triplets_of(example), example.objects.boxes.tolist()) == plain_visit(scene, limit, twins)
 
 
 def test_a_mirrored_visit_trades_left_for_right_and_needs_a_twin_for_each_predicate():

@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pipeline.data.boxes import inclusive_iou
 from pipeline.tasks.sgg.box_ap import box_ap
 from pipeline.tasks.sgg.inference import Prediction, rank
 from pipeline.tasks.sgg.metrics import RecallEvaluator
@@ -116,6 +118,58 @@ def test_ranking_and_recall_equal_plain_loops(seed, boxes, k, constrained):
         == metrics[f"{prefix}zR@{k}"]
         == pytest.approx(plain_recall(scene, expected))
     )
+
+
+def plain_totals(evaluator, images):
+    """One image, one list and one relation at a time."""
+    totals = evaluator.empty()
+    for scene, prediction in images:
+        if not len(scene.relations):
+            continue
+        fits = (inclusive_iou(scene.boxes, prediction.boxes) >= 0.5) & (
+            scene.labels[:, None] == prediction.labels
+        )
+        related = {(s, o) for s, o, _ in scene.relations.tolist()}
+        lists = {"": plain_ranking(prediction, True), "ng-": plain_ranking(prediction, False)}
+        lists["A"] = [triplet for triplet in lists[""] if triplet[:2] in related]
+        hits = {
+            name: np.array(
+                [
+                    [
+                        any(p == q and fits[s, a] and fits[o, b] for a, b, q in ranked[:k])
+                        for s, o, p in scene.relations
+                    ]
+                    for k in evaluator.ks
+                ],
+                float,
+            )
+            for name, ranked in lists.items()
+        }
+        of_predicate = scene.relations[:, 2, None] == np.arange(4)
+        unseen = evaluator.zero_shot[tuple(scene.triplets.T)]
+        totals["images"] += 1
+        totals["zero_shot_images"] += unseen.any()
+        totals["predicate_images"] += of_predicate.any(0)
+        totals["predicate_relations"] += of_predicate.sum(0)
+        totals["A"] += hits.pop("A").sum(1)
+        for prefix, hit in hits.items():
+            totals[f"{prefix}R"] += hit.mean(1)
+            totals[f"{prefix}mR"] += hit @ of_predicate / of_predicate.sum(0).clip(1)
+            totals[f"{prefix}zR"] += hit[:, unseen].sum(1) / max(1, unseen.sum())
+    return totals
+
+
+@SEEDED
+@given(st.lists(st.tuples(st.integers(0, 10_000), st.integers(1, 6), st.integers(0, 6)), max_size=12))
+def test_a_batchs_totals_have_the_bits_of_plain_loops_over_its_images(drawn):
+    images = []
+    for seed, boxes, relations in drawn:
+        scene, prediction = random_image(seed, boxes)
+        images.append((replace(scene, relations=scene.relations[:relations]), prediction))
+    evaluator = RecallEvaluator("_abc", np.random.default_rng(0).random((3, 3, 4)) < 0.3, ks=[1, 4, 15])
+    totals = evaluator.empty()
+    evaluator.add_all(totals, images)
+    np.testing.assert_equal(totals, plain_totals(evaluator, images))
 
 
 def test_undefined_metrics_are_nan_and_no_hits_are_zero():
