@@ -57,9 +57,12 @@ class FeatureCache:
 
     An entry appears by an atomic rename and carries a checksum, so writers may race or be killed, and a
     damaged entry is computed again. All stages share the budget, and `CacheSpace` says what is evicted.
+
+    The first `memory_bytes` of entries that are fetched also stay in memory, and must not be changed by the
+    caller. None makes way for a later one, since training reads its entries in a cycle.
     """
 
-    def __init__(self, folder: Path, stage: str, budget_gb: float) -> None:
+    def __init__(self, folder: Path, stage: str, budget_gb: float, memory_bytes: int = 0) -> None:
         if not budget_gb >= 0:
             raise InputError(f"config.data.cache_gb={budget_gb} should be 0 (no cache) or more.")
         self._root = folder / "features"
@@ -67,16 +70,27 @@ class FeatureCache:
         self._budget = budget_gb * 1e9
         self._storing = budget_gb > 0
         self._space = CacheSpace(self._stage, self._budget)
+        self._memory: dict[str, tuple[Path, dict[str, Tensor]]] = {}
+        self._free_memory = min(memory_bytes, self._budget)
 
     def __contains__(self, key: str) -> bool:
-        return self._budget > 0 and os.access(self._path(key), os.R_OK)
+        return key in self._memory or (self._budget > 0 and os.access(self._path(key), os.R_OK))
 
     def fetch(self, key: str, compute_fn: Callable[[], Mapping[str, Tensor]]) -> dict[str, Tensor]:
         """The entry's tensors on the CPU, computed and stored if need be. Both ways give the same bits."""
+        if key in self._memory:
+            path, kept = self._memory[key]
+            _mark_used(path)
+            return dict(kept)
         tensors = self._load(key) if key in self else None
         if tensors is None:
             tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in compute_fn().items()}
             self._store(key, tensors)
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        if 0 < size <= self._free_memory:
+            self._free_memory -= size
+            # The copies hold no file open, and do not follow one that is overwritten.
+            self._memory[key] = self._path(key), {name: tensor.clone() for name, tensor in tensors.items()}
         return tensors
 
     def _path(self, key: str) -> Path:
@@ -90,8 +104,7 @@ class FeatureCache:
         ):
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if (file.metadata() or {}).get(_CHECKSUM) == _checksum(tensors):
-                with contextlib.suppress(OSError):  # The cache may be read-only.
-                    os.utime(path)
+                _mark_used(path)
                 return tensors
         if key in self:  # Otherwise another process has just evicted it.
             logger.warning("The cache entry %s is damaged; computing it again.", path)
@@ -120,6 +133,11 @@ class FeatureCache:
             self._root,
             reason,
         )
+
+
+def _mark_used(path: Path) -> None:
+    with contextlib.suppress(OSError):  # The cache may be read-only, or another process may have evicted it.
+        os.utime(path)
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:

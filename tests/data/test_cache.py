@@ -215,3 +215,17 @@ def test_the_stage_key_follows_weights_and_settings():
 def test_the_configured_folder_wins_over_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("PURESTEP_CACHE", str(tmp_path / "a"))
     assert (cache_folder(), cache_folder(str(tmp_path / "b"))) == (tmp_path / "a", tmp_path / "b")
+
+
+def test_entries_stay_in_memory_up_to_its_limit_and_still_count_as_used(tmp_path):
+    cache = FeatureCache(tmp_path, "stage", budget_gb=1, memory_bytes=100)
+    for key in "abc":
+        cache.fetch(key, lambda: {"values": torch.ones(10)})
+    files = sorted(tmp_path.rglob("*.safetensors"))
+    os.utime(files[0], (0, 0))
+    cache.fetch("a", dict)
+    assert files[0].stat().st_mtime > 0
+    for file in files:
+        file.unlink()
+    again = [cache.fetch(key, lambda: {"values": torch.zeros(10)})["values"].sum() for key in "abc"]
+    assert again == [10, 10, 0]

@@ -1,73 +1,20 @@
 """Box and union features, from feature maps pooled by RoIAlign."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
-from torchvision.ops import roi_align
 
-from pipeline.data.padding import pad_to
-from pipeline.nn.packing import Packing
+from pipeline.data.padding import round_up
+from pipeline.nn.packing import take_rows
 from pipeline.nn.transformer import mlp
-from pipeline.tasks.sgg.geometry import enclosing, pair_masks
+from pipeline.tasks.sgg.geometry import pair_masks
+from pipeline.tasks.sgg.pooling import Pooler, unordered
 
-Maps = Sequence[Sequence[Tensor]]
-"""For each image and level: [channels, height, width]."""
-
-_PAIRS_AT_ONCE = 512
-
-
-@dataclass(frozen=True)
-class Pooler:
-    """Pools boxes to [boxes, channels of all levels, resolution, resolution]. It has no weights."""
-
-    strides: Sequence[int]
-    resolution: int
-    sampling_ratio: int
-    image_size: int
-
-    def box_rois(self, maps: Maps, batch: Mapping[str, Any]) -> Iterator[Tensor]:
-        """For each image, its objects, each pooled on the level that suits its size; 0 on the others."""
-        boxes = self._resized(batch, maps[0][0].device)
-        strides = torch.tensor(self.strides, device=boxes.device)
-        sides = (boxes[:, 2:] - boxes[:, :2] + 1).prod(1).sqrt()
-        suited = torch.floor(4 + torch.log2(sides / 224 + 1e-6))
-        chosen = ((strides.log2() <= suited[:, None]).sum(1) - 1).clamp(min=0)
-        for levels, rows in zip(maps, _spans(batch["objects"]), strict=False):
-            pooled = self._pool(levels, boxes[rows])
-            yield torch.cat(
-                [rois * (chosen[rows] == i)[:, None, None, None] for i, rois in enumerate(pooled)], 1
-            )
-
-    def union_rois(self, maps: Maps, batch: Mapping[str, Any]) -> Iterator[tuple[Tensor, slice]]:
-        """Piece by piece, the pairs' enclosing boxes pooled on every level, with the rows of those pairs."""
-        boxes = self._resized(batch, maps[0][0].device)
-        unions = enclosing(*boxes[batch["ends"].to(boxes.device)].unbind(1))
-        for levels, rows in zip(maps, _spans(batch["pairs"]), strict=False):
-            for start in range(rows.start, max(rows.stop, rows.start + 1), _PAIRS_AT_ONCE):
-                piece = slice(start, min(start + _PAIRS_AT_ONCE, rows.stop))
-                yield torch.cat(self._pool(levels, unions[piece]), 1), piece
-
-    def _resized(self, batch: Mapping[str, Any], device: torch.device) -> Tensor:
-        zoom = self.image_size / batch["sizes"].amax(1, keepdim=True).clamp(min=1)
-        return (batch["boxes"] * zoom).to(device)
-
-    def _pool(self, levels: Sequence[Tensor], boxes: Tensor) -> list[Tensor]:
-        return [
-            roi_align(
-                level[None].float(), [boxes], self.resolution, 1 / stride, self.sampling_ratio, aligned=False
-            )
-            for level, stride in zip(levels, self.strides, strict=True)
-        ]
-
-
-def _spans(packing: Packing) -> list[slice]:
-    """The rows of each image."""
-    stops = packing.filled.sum(1).cumsum(0).tolist()
-    return [slice(start, stop) for start, stop in zip([0, *stops], stops, strict=False)]
+_UNIONS_AT_ONCE = 512
+_OVERFLOW_CHANCE = 1e-15
 
 
 class Appearance(nn.Module):
@@ -98,17 +45,54 @@ class Appearance(nn.Module):
     def forward(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         """([objects, width], [pairs, width])"""
         pair_boxes = batch["boxes"][batch["ends"]]
-        if "maps" not in batch:
-            boxes, unions = self._boxes(batch["box_rois"]), self._unions(batch["union_rois"], pair_boxes)
-            return self.dropout(boxes), self.dropout(unions)
-        boxes = self._boxes(torch.cat(list(self.pooler.box_rois(batch["maps"], batch))))
-        pieces = self.pooler.union_rois(batch["maps"], batch)
-        unions = torch.cat([self._unions(rois, pair_boxes[rows]) for rois, rows in pieces])
-        return pad_to(boxes, batch["labels"].shape), pad_to(unions, pair_boxes.shape[:1])
+        if "maps" in batch:
+            return self._from_maps(batch, pair_boxes)
+        boxes = self.dropout(self._boxes(batch["box_rois"]))
+        return boxes, self._dropped_unions(batch["union_rois"], pair_boxes)
+
+    def _from_maps(self, batch: Mapping[str, Any], pair_boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """Pools the unions in pieces, each union once for both directions of its pair."""
+        atlas = self.pooler.atlas(batch["maps"], batch)
+        ends, of_pair = unordered(batch["ends"], len(atlas.boxes))
+        order = of_pair.argsort(stable=True)
+        counts = (of_pair // _UNIONS_AT_ONCE).bincount().tolist()
+        vectors = []
+        for piece, rows in zip(ends.split(_UNIONS_AT_ONCE), order.split(counts), strict=True):
+            seen = self._convolved(self.pooler.union_rois(atlas, piece))
+            seen = take_rows(seen.flatten(1), of_pair[rows] % _UNIONS_AT_ONCE).view(-1, *seen.shape[1:])
+            vectors.append(self._unions(seen, pair_boxes[rows]))
+        return self._boxes(self.pooler.box_rois(atlas)), take_rows(torch.cat(vectors), order.argsort())
+
+    def _dropped_unions(self, rois: Tensor, pair_boxes: Tensor) -> Tensor:
+        """The unions' vectors after dropout. It draws first, so most of those it drops are never made."""
+        room = _room_for_kept(len(rois), self.dropout.p if self.dropout.training else 0)
+        if room >= len(rois):
+            return self.dropout(self._unions(self._convolved(rois), pair_boxes))
+        scales = self.dropout(rois.new_ones(len(rois), 1))
+        kept = (scales[:, 0] > 0).long()
+        rows = kept.argsort(descending=True, stable=True)[:room]
+        vectors = self._unions(self._convolved(rois.index_select(0, rows)), pair_boxes[rows])
+        return take_rows(vectors, (kept.cumsum(0) - 1) % room) * scales.to(vectors.dtype)
 
     def _boxes(self, rois: Tensor) -> Tensor:
-        return self.box_mlp(self.lateral(rearrange(rois, "n c h w -> n h w c")).flatten(1))
+        return self.box_mlp(self.lateral(rois).flatten(1))
 
-    def _unions(self, rois: Tensor, pair_boxes: Tensor) -> Tensor:
+    def _convolved(self, rois: Tensor) -> Tensor:
+        """[n, r, r, channels of all levels] -> [n, r, r, width]"""
+        return self.union_conv(rois.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+    def _unions(self, convolved: Tensor, pair_boxes: Tensor) -> Tensor:
         masks = pair_masks(pair_boxes[:, 0], pair_boxes[:, 1], side=4 * self.pooler.resolution - 1)
-        return self.union_mlp((self.union_conv(rois) + self.mask_net(masks)).relu().flatten(1))
+        first, relu, pool, second = self.mask_net
+        # A maximum and a ReLU commute. Pooling is several times faster with the channels last.
+        outlines = second(relu(pool(first(masks).contiguous(memory_format=torch.channels_last))))
+        return self.union_mlp((convolved.permute(0, 3, 1, 2) + outlines).relu().flatten(1))
+
+
+def _room_for_kept(rows: int, rate: float) -> int:
+    """How many of `rows` dropout can be taken to keep at most, by Hoeffding's bound.
+
+    A number that depends on no draw lets the step be compiled.
+    """
+    margin = math.sqrt(rows * math.log(1 / _OVERFLOW_CHANCE) / 2)
+    return round_up(math.ceil(rows * (1 - rate) + margin), 16)

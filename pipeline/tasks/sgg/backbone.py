@@ -8,7 +8,6 @@ from typing import Any
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from pipeline.core.errors import InputError, listed
@@ -46,16 +45,17 @@ class Backbone(nn.Module):
         self.requires_grad_(False).eval()
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        """uint8 [3, height, width] -> float16 [channels, height / stride, width / stride] for each level."""
+        """uint8 [height, width, 3] -> float16 [height / stride, width / stride, channels] for each level."""
         mean, std = (
             torch.tensor(values, device=pixels.device)[:, None, None] for values in (self.mean, self.std)
         )
-        image = pad_to((pixels / 255 - mean) / std, (3, *self._padded(pixels.shape[1:])))
+        image = (pixels.permute(2, 0, 1).contiguous() / 255 - mean) / std
+        image = pad_to(image, (3, *self._padded(pixels.shape[:2])))
         channels_last = str(getattr(self.net, "output_fmt", "")).endswith("NHWC")
         maps = []
         for level, narrow in zip(self.net(image[None])[-len(self.strides) :], self.narrow, strict=True):
-            cells = narrow(level[0] if channels_last else rearrange(level, "1 c h w -> h w c"))
-            maps.append(rearrange(F.layer_norm(cells, cells.shape[-1:]), "h w c -> c h w").half())
+            cells = narrow(level[0] if channels_last else level[0].permute(1, 2, 0))
+            maps.append(F.layer_norm(cells, cells.shape[-1:]).half())
         return maps
 
     def map_bytes(self, size: Sequence[int]) -> int:

@@ -23,10 +23,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.data.padding import Buckets, packed_buckets, pad_to
+from pipeline.data.padding import Buckets, packed_buckets
 from pipeline.nn.packing import pack
 from pipeline.tasks.sgg.examples import Example, Sampling, training_size
 from pipeline.tasks.sgg.features import FeatureStore
+from pipeline.tasks.sgg.pooling import unordered
 from pipeline.tasks.sgg.scenes import Scene
 
 Batch = dict[str, Any]
@@ -63,10 +64,12 @@ def collate(examples: list[Example], layout: Layout | None = None) -> Batch:
         objects, pairs = pack(object_counts), pack(pair_counts)
 
     def joined(arrays: Sequence[Any], real: Tensor) -> Tensor:
-        return pad_to(torch.from_numpy(np.concatenate(arrays)), real.shape)
+        padded = np.zeros((len(real), *arrays[0].shape[1:]), arrays[0].dtype)
+        np.concatenate(arrays, out=padded[: sum(map(len, arrays))])
+        return torch.from_numpy(padded)
 
     sizes = np.array([(example.scene.width, example.scene.height) for example in examples], np.float32)
-    first_rows = np.cumsum([0, *object_counts[:-1]])
+    first_rows = np.repeat(np.cumsum([0, *object_counts[:-1]]), pair_counts)[:, None]
     batch: Batch = {
         "images": torch.arange(len(objects.filled)) < len(examples),
         "objects": objects,
@@ -75,7 +78,7 @@ def collate(examples: list[Example], layout: Layout | None = None) -> Batch:
         "labels": joined([example.objects.labels for example in examples], objects.real),
         "scores": joined([example.objects.scores for example in examples], objects.real),
         "pairs": pairs,
-        "ends": joined([e.pairs + first for e, first in zip(examples, first_rows, strict=True)], pairs.real),
+        "ends": joined([np.concatenate([example.pairs for example in examples]) + first_rows], pairs.real),
     }
     if training:
         batch["predicates"] = joined([example.predicates for example in examples], pairs.real)
@@ -88,15 +91,16 @@ def collate(examples: list[Example], layout: Layout | None = None) -> Batch:
 def encode(features: FeatureStore, model: Any, batch: Batch) -> Batch:
     """Adds what the frozen backbone sees.
 
-    Training gets `box_rois` [objects, channels, r, r] and `union_rois` [pairs, channels, r, r]. Evaluation,
+    Training gets `box_rois` [objects, r, r, channels] and `union_rois` [pairs, r, r, channels]. Evaluation,
     with thousands of pairs an image, gets each image's feature `maps`, which the model pools in pieces.
     """
-    maps = [features.maps(model.backbone, picture) for picture in batch["pictures"]]
+    maps = features.maps(model.backbone, batch["pictures"])
     encoded = {key: value for key, value in batch.items() if key != "pictures"}
     if "predicates" not in batch:
         return encoded | {"maps": maps}
     pooler = model.appearance.pooler
-    encoded["box_rois"] = pad_to(torch.cat(list(pooler.box_rois(maps, batch))), batch["labels"].shape)
-    union_rois = [rois for rois, _ in pooler.union_rois(maps, batch)]
-    encoded["union_rois"] = pad_to(torch.cat(union_rois), batch["predicates"].shape)
+    atlas = pooler.atlas(maps, batch)
+    ends, of_pair = unordered(batch["ends"].to(atlas.boxes.device), len(atlas.boxes))
+    encoded["box_rois"] = pooler.box_rois(atlas)
+    encoded["union_rois"] = pooler.union_rois(atlas, ends).index_select(0, of_pair)
     return encoded

@@ -1,3 +1,4 @@
+import math
 import shutil
 import sys
 
@@ -6,12 +7,16 @@ import safetensors.torch
 import timm
 import torch
 from PIL import Image
+from torchvision.ops import roi_align
 
+import pipeline
 from pipeline.core.errors import InputError
 from pipeline.nn.packing import pack
-from pipeline.tasks.sgg.appearance import Pooler
+from pipeline.tasks.sgg import appearance
 from pipeline.tasks.sgg.backbone import Backbone
-from pipeline.tasks.sgg.geometry import pair_masks
+from pipeline.tasks.sgg.geometry import pair_features, pair_masks
+from pipeline.tasks.sgg.pooling import Pooler
+from pipeline.tasks.sgg.winograd import WinogradConv, for_cpu
 from tests.helpers import assert_close, assert_same
 from tests.tasks.sgg.harness import batch_of, build, examples_of, load, tiny_config
 
@@ -28,6 +33,7 @@ def test_hits_and_misses_give_the_same_bits_and_hits_decode_nothing(demo_root):
 def test_an_entry_that_vanishes_after_loading_is_computed_again(demo_root, tmp_path):
     task = build(demo_root, data__cache_dir=str(tmp_path / "cache"))
     expected = batch_of(task, "train", [0])
+    task.prepare_fn(task.model)  # It forgets the maps in memory.
     collated = task.bucket_fn(examples_of(task, "train", [0]))
     shutil.rmtree(tmp_path / "cache")
     assert_same(task.encode_fn(task.model, collated), expected)
@@ -47,7 +53,7 @@ def test_the_cache_follows_the_weights_and_the_files_content(demo_root, tmp_path
 def test_pooling_in_pieces_for_evaluation_equals_pooling_for_training(demo_root, monkeypatch):
     task = build(demo_root, compile="off")
     expected = task.model.eval()(batch_of(task, "train", [0, 1])).predicates
-    monkeypatch.setattr("pipeline.tasks.sgg.appearance._PAIRS_AT_ONCE", 7)
+    monkeypatch.setattr("pipeline.tasks.sgg.appearance._UNIONS_AT_ONCE", 7)
     batch = task.collate_fn(examples_of(task, "train", [0, 1]))
     del batch["predicates"]
     assert_close(task.model(task.encode_fn(task.model, batch)).predicates, expected)
@@ -55,13 +61,102 @@ def test_pooling_in_pieces_for_evaluation_equals_pooling_for_training(demo_root,
 
 def test_a_box_is_pooled_at_its_place_on_the_level_of_its_size():
     strides = (8, 16, 32)
-    ramps = [(torch.arange(640.0 // stride) * stride).expand(1, 640 // stride, -1) for stride in strides]
+    ramps = [
+        (torch.arange(640.0 // stride) * stride).expand(640 // stride, -1)[..., None] for stride in strides
+    ]
     boxes = torch.tensor(
         [[10.0, 0, 30, 20], [100, 0, 220, 120], [0, 0, 300, 300]]
     )  # In an image of half the size.
     batch = {"boxes": boxes, "sizes": torch.full((3, 2), 320.0), "objects": pack([3])}
-    [rois] = Pooler(strides, resolution=1, sampling_ratio=2, image_size=640).box_rois([ramps], batch)
-    assert_close(rois[:, :, 0, 0], torch.diag(boxes[:, 0] + boxes[:, 2]), atol=1e-3)
+    pooler = Pooler(strides, resolution=1, sampling_ratio=2, image_size=640)
+    rois = pooler.box_rois(pooler.atlas([ramps], batch))
+    assert_close(rois[:, 0, 0], torch.diag(boxes[:, 0] + boxes[:, 2]), atol=1e-3)
+
+
+@pytest.mark.parametrize(("resolution", "ratio"), [(3, 2), (7, 1), (2, 3), (3, 0)])
+def test_pooling_a_batch_equals_torchvisions_roi_align(resolution, ratio, monkeypatch):
+    monkeypatch.setattr("pipeline.tasks.sgg.pooling._CELLS_AT_ONCE", 5000)
+    torch.manual_seed(0)
+    strides, counts = (4, 16), [30, 0, 20]
+    maps = [
+        [torch.randn(height // stride, width // stride, stride).half() for stride in strides]
+        for height, width in ((64, 48), (32, 32), (16, 64))
+    ]
+    # Some boxes are smaller than a cell, and some reach beyond their map.
+    starts = torch.rand(50, 2) * 80 - 20
+    boxes = torch.cat([starts, starts + torch.rand(50, 2) ** 3 * 70], 1)
+    pooler = Pooler(strides, resolution, ratio, image_size=64)
+    atlas = pooler.atlas(maps, {"boxes": boxes, "sizes": torch.full((50, 2), 64.0), "objects": pack(counts)})
+    expected = [
+        torch.cat(
+            [
+                roi_align(level.permute(2, 0, 1)[None].float(), [own], resolution, 1 / stride, ratio)
+                for level, stride in zip(levels, strides, strict=True)
+            ],
+            1,
+        )
+        for levels, own in zip(maps, boxes.split(counts), strict=True)
+    ]
+    pooled = pooler.union_rois(atlas, torch.arange(50)[:, None].expand(-1, 2))
+    assert_close(pooled, torch.cat(expected).permute(0, 2, 3, 1), atol=1e-5)
+
+
+@pytest.mark.parametrize("backend", [None, "fx"])
+def test_skipping_dropped_unions_gives_the_step_that_computes_them_all(demo_root, monkeypatch, backend):
+    task = build(demo_root, compile="on", model__appearance_dropout=0.7, data__batch_size=10)
+    batch = batch_of(task, "train")
+    assert appearance._room_for_kept(len(batch["ends"]), 0.7) < 0.6 * len(batch["ends"])
+    state = pipeline.init_state(task, pipeline.optim.sgd(1.0))
+    step = pipeline.jit(pipeline.train_step, compile=bool(backend), backend="fx")
+    skipping, metrics = step(state, batch)
+    assert step.fallback is None
+    monkeypatch.setattr(appearance, "_room_for_kept", lambda rows, rate: rows)
+    whole, expected = pipeline.train_step(state, batch)
+    assert_close((skipping.params, metrics), (whole.params, expected), atol=1e-6)
+
+
+def test_a_unions_vector_is_that_of_its_layers_in_their_plain_order(demo_root):
+    task = build(demo_root)
+    batch, layers = batch_of(task, "train", [0, 1]), task.model.appearance
+    masks = pair_masks(*batch["boxes"][batch["ends"]].unbind(1), side=11)
+    summed = layers.union_conv(batch["union_rois"].permute(0, 3, 1, 2).contiguous()) + layers.mask_net(masks)
+    assert_close(layers(batch)[1], layers.union_mlp(summed.relu().flatten(1)), atol=1e-6)
+
+
+@pytest.mark.parametrize(("height", "width", "bias"), [(8, 12, False), (5, 7, True), (1, 2, True)])
+def test_winograds_convolution_equals_the_plain_one(height, width, bias):
+    conv = torch.nn.Conv2d(3, 5, 3, padding=1, bias=bias).double()
+    x = torch.randn(2, 3, height, width, dtype=torch.float64)
+    torch.testing.assert_close(WinogradConv(conv)(x), conv(x), atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "test_convnext", "test_efficientnet", "test_vit"])
+def test_the_backbones_copy_for_the_cpu_gives_its_maps_and_leaves_it_alone(name):
+    backbone = Backbone(tiny_config("", model__backbone=name).model, load_weights=True)
+    before = {name: weight.stride() for name, weight in backbone.state_dict().items()}
+    fast, pixels = for_cpu(backbone), torch.randint(255, (50, 64, 3), dtype=torch.uint8)
+    assert any(isinstance(layer.forward, WinogradConv) for layer in fast.modules()) == (name == "resnet18")
+    torch.testing.assert_close(fast(pixels), backbone(pixels), atol=1e-4, rtol=2**-10)
+    assert {name: weight.stride() for name, weight in backbone.state_dict().items()} == before
+
+
+def test_a_file_that_changes_during_a_run_gets_new_maps(demo_root, tmp_path):
+    root = shutil.copytree(demo_root, tmp_path / "copy")
+    task = build(root)
+    before = batch_of(task, "train", [0])
+    Image.new("RGB", (128, 128)).save(root / "train/00001.png")
+    after = batch_of(task, "train", [0])
+    assert not torch.equal(before["box_rois"], after["box_rois"])
+    assert_same(after, batch_of(build(root, data__cache_gb=0.0), "train", [0]))
+
+
+def test_pair_features_of_two_boxes():
+    subject, target = torch.tensor([[0.0, 0, 19, 9]]), torch.tensor([[10.0, 5, 39, 19]])
+    corners = [-1, -1, 0, 0, -0.5, -0.5, 1, 1]
+    logs = [math.log(ratio) for ratio in (20 / 30, 10 / 15, 2, 1, 3, 1.5)]
+    offsets = [math.asinh(-15 / 600**0.5), math.asinh(-7.5 / 150**0.5)]
+    expected = torch.tensor([[*corners, *logs, *offsets, 50 / 200, 50 / 450, 50 / 600]])
+    assert_close(pair_features(subject, target, torch.tensor([[60.0, 80]])), expected)
 
 
 def test_masks_show_where_the_two_boxes_lie():
@@ -78,9 +173,11 @@ def test_other_timm_families_load_from_a_local_file(tmp_path, name, suffix):
         "", model__backbone=name, model__backbone_weights=str(path), model__image_size=160
     ).model
     first, second = (Backbone(config, load_weights=True) for _ in range(2))
-    pixels = torch.randint(255, (3, 96, 160), dtype=torch.uint8)
+    pixels = torch.randint(255, (96, 160, 3), dtype=torch.uint8)
     assert_same(first(pixels), second(pixels))
-    assert [(len(level), level.shape[2]) for level in first(pixels)] == [(8, 160 // s) for s in first.strides]
+    assert [(level.shape[2], level.shape[1]) for level in first(pixels)] == [
+        (8, 160 // s) for s in first.strides
+    ]
     config.backbone = "test_resnet"
     with pytest.raises(InputError, match="lacks conv1"):
         Backbone(config, load_weights=True)

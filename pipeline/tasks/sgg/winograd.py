@@ -1,0 +1,75 @@
+"""A copy of a frozen convolutional network that runs faster on a CPU, with the same results up to rounding.
+
+A plain 3 x 3 convolution already runs at the processor's peak, so only fewer multiplications make it
+faster. Winograd's algorithm makes 4 x 4 outputs from 6 x 6 inputs with 36 of them for each pair of
+channels, where the plain way takes 144.
+"""
+
+import copy
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+Net = TypeVar("Net", bound=nn.Module)
+
+_OUTPUTS, _INPUTS = 4, 6  # The sides of a tile.
+_POINTS = (0, 1, -1, 0.5, -2)  # Where the polynomials are evaluated, besides infinity.
+_LEAST_CHANNELS = 128  # With fewer, transforming the tiles costs more than it saves.
+
+
+def for_cpu(net: Net) -> Net:
+    """A copy with the channels last, and with Winograd's algorithm where it pays. It is for inference."""
+    shared = {id(weight): weight for weight in (*net.parameters(), *net.buffers())}
+    fast = copy.deepcopy(net, shared)
+    for layer in fast.modules():
+        if type(layer) is not nn.Conv2d:
+            continue
+        if _suits_winograd(layer):  # The layer stays, since timm may collect its output by a hook.
+            layer.forward = WinogradConv(layer)  # type: ignore[method-assign, assignment]
+        else:
+            weight = layer.weight.detach().contiguous(memory_format=torch.channels_last)
+            layer.weight = nn.Parameter(weight, requires_grad=False)
+    return fast
+
+
+def _suits_winograd(conv: nn.Conv2d) -> bool:
+    shape = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
+    wide = min(conv.in_channels, conv.out_channels) >= _LEAST_CHANNELS
+    return wide and shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros")
+
+
+class WinogradConv:
+    """A 3 x 3 convolution with a stride and a padding of 1. Its weights take four times the memory."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        to_filter = _evaluation(3)
+        filters = conv.weight.detach().permute(2, 3, 1, 0).reshape(9, -1)
+        filters = torch.kron(to_filter, to_filter).to(filters) @ filters
+        self.filters = filters.view(-1, conv.in_channels, conv.out_channels)
+        self.to_tile = _evaluation(_INPUTS).inverse().T.contiguous().to(filters)
+        self.to_output = _evaluation(_OUTPUTS).T.contiguous().to(filters)
+        self.bias = None if conv.bias is None else conv.bias.detach()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[images, channels, height, width], and the same with the channels last in memory."""
+        images, channels, height, width = x.shape
+        below, right = -height % _OUTPUTS, -width % _OUTPUTS
+        padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + right, 1, 1 + below))
+        tiles = padded.unfold(1, _INPUTS, _OUTPUTS).unfold(2, _INPUTS, _OUTPUTS).permute(4, 5, 0, 1, 2, 3)
+        products = _on_both_axes(self.to_tile, tiles).view(_INPUTS**2, -1, channels).bmm(self.filters)
+        y = _on_both_axes(self.to_output, products).view(_OUTPUTS, _OUTPUTS, *tiles.shape[2:5], -1)
+        y = y.permute(2, 3, 0, 4, 1, 5).reshape(images, height + below, width + right, -1)[:, :height, :width]
+        return (y if self.bias is None else y + self.bias).contiguous().permute(0, 3, 1, 2)
+
+
+def _evaluation(coefficients: int) -> Tensor:
+    """float64 [6, coefficients]: from a polynomial's coefficients to its values at the points."""
+    powers = torch.tensor(_POINTS, dtype=torch.float64)[:, None] ** torch.arange(coefficients)
+    return torch.cat([powers, torch.eye(coefficients, dtype=torch.float64)[-1:]])
+
+
+def _on_both_axes(matrix: Tensor, tiles: Tensor) -> Tensor:
+    """`matrix` [n, 6] applied to the rows and the columns of `tiles` [6, 6, ...], as [n, n, the rest]."""
+    return matrix @ (matrix @ tiles.reshape(_INPUTS, -1)).view(len(matrix), _INPUTS, -1)
