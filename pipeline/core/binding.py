@@ -64,8 +64,8 @@ class Binding:
             for module in self.modules
             if everything or isinstance(module, nn.RNNBase)
         ]
-        for module, _ in snapshots if tracer else ():
-            if isinstance(module, nn.RNNBase):  # On CUDA it reads addresses, which traced tensors lack.
+        for module, _ in snapshots if tracer or modes.lender() else ():
+            if isinstance(module, nn.RNNBase):  # On CUDA it reads addresses, which these tensors lack.
                 vars(module)["flatten_parameters"] = lambda: None
         previous = [module.training for module in self.modules]
         _set_flags(self.modules, self.train_flags if train else [False] * len(self.modules))

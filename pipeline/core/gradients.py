@@ -10,7 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.core import carry as carries
-from pipeline.core import loss_state, losses, modes, parallel, patterns, precision, sync_batchnorm, unfreezing
+from pipeline.core import (
+    lending,
+    loss_state,
+    losses,
+    modes,
+    overlap,
+    parallel,
+    patterns,
+    precision,
+    sync_batchnorm,
+    unfreezing,
+)
 from pipeline.core.batches import leading_size, micro_batches, take_rows
 from pipeline.core.binding import Binding
 from pipeline.core.errors import InputError
@@ -20,6 +31,7 @@ from pipeline.core.weight_writes import WriteWatch
 
 Grads = dict[str, Tensor]
 Aux = dict[str, Any]
+_NO_LOAN = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -31,6 +43,7 @@ class _Objective:
     parts: Sequence[Batch]
     counts: Sequence[losses.Counts]
     totals: losses.Counts
+    loan: lending.Loan | None
 
 
 def compute_grads(
@@ -44,7 +57,7 @@ def compute_grads(
 
     The gradients are keyed as `state.params`, free of the loss scale, not yet clipped, and equal on
     all processes. A parameter that the loss does not use gets zeros. Two calls with the same state make
-    the same random draws.
+    the same random draws. With `shard_weights`, they are sharded as the parameters are.
 
     Args:
         state: It is only read.
@@ -53,7 +66,7 @@ def compute_grads(
         wrt: Name patterns of the parameters to differentiate. By default, all that train.
     """
     state.require_live()
-    settings = state.settings
+    settings, group = state.settings, state.settings.parallel
     params, stage = state.params, unfreezing.stage_at(settings.stages, state.step)
     if wrt is not None:
         params = {name: params[name] for name in _selected(patterns.as_patterns(wrt), tuple(params))}
@@ -66,15 +79,14 @@ def compute_grads(
         torch.enable_grad(),
         precision.without_callers_autocast(state.device),
         _batchnorm_mode(state),
+        lending.loan(state, "a training step", params) if group.weights_sharded else _NO_LOAN as loan,
     ):
         counts = [losses.count(state.task, part, with_empty) for part in parts]
-        totals = losses.total_counts(counts, settings.parallel.size, state.device)
+        totals = losses.total_counts(counts, group.size, state.device)
         binding = stage.binding if stage else settings.binding
-        objective = _Objective(loss_fn or state.task.loss_fn, binding, parts, counts, totals)
+        objective = _Objective(loss_fn or state.task.loss_fn, binding, parts, counts, totals, loan)
         differentiate = _with_func_grad if modes.is_transformed() else _with_backward
         grads, aux = differentiate(state, params, objective)
-    if settings.parallel.size > 1:
-        grads, aux = _reduce(grads, aux)
     if state.loss_scale:
         grads = {name: grad / state.loss_scale["scale"] for name, grad in grads.items()}
     if with_empty:
@@ -93,21 +105,45 @@ def _selected(wrt: tuple[str, ...], names: tuple[str, ...]) -> list[str]:
 def _with_backward(state: TrainState, params: Grads, objective: _Objective) -> tuple[Grads, Aux]:
     # Unlike torch.func.grad, `backward` on detached leaves takes activation checkpointing and old-style
     # autograd Functions, and it frees each micro-batch's graph before the next one is built.
-    leaves = {name: param.detach().requires_grad_() for name, param in params.items()}
-    _, aux = _run_model(state, leaves, objective, backward=True)
-    grads = {}
-    for name, leaf in leaves.items():
-        grad = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad
-        grads[name] = grad.to_dense() if grad.is_sparse else grad
-    return grads, aux
+    group, loan = state.settings.parallel, objective.loan
+    leaves = {name: param.detach().requires_grad_() for name, param in _lent(params, loan).items()}
+
+    def backward(loss: Tensor, is_last: bool) -> None:
+        if total and is_last and not (loan or group.sync_batchnorm):
+            total.overlap(loss)
+        _backward(loss, list(leaves.values()))
+        if loan:
+            loan.send_grads()
+
+    # Of sharded weights, only scalars have whole gradients.
+    whole = {name: leaf for name, leaf in leaves.items() if not leaf.ndim} if loan else leaves
+    total = overlap.GradientSum(whole) if group.size > 1 else None
+    if loan:
+        loan.collect_grads(leaves)
+    _, aux = _run_model(state, leaves, objective, backward)
+    if total is None:
+        return {name: overlap.gradient_of(leaf) for name, leaf in leaves.items()}, aux
+    shares, aux = loan.end(aux) if loan else ({}, aux)
+    grads, metrics = total.finish(list(aux["metrics"].values()))
+    return {name: grads[name] if name in grads else shares[name] for name in leaves}, _agreed(aux, metrics)
 
 
 def _with_func_grad(state: TrainState, params: Grads, objective: _Objective) -> tuple[Grads, Aux]:
-    return torch.func.grad(lambda at: _run_model(state, at, objective, backward=False), has_aux=True)(params)
+    grads, aux = torch.func.grad(lambda at: _run_model(state, at, objective, None), has_aux=True)(params)
+    if state.settings.parallel.size == 1:
+        return grads, aux
+    sums = parallel.sum_all([*grads.values(), *aux["metrics"].values()])
+    return dict(zip(grads, sums, strict=False)), _agreed(aux, sums[len(grads) :])
 
 
-def _run_model(state: TrainState, params: Grads, objective: _Objective, backward: bool) -> tuple[Tensor, Aux]:
-    """The scaled loss and the aux; with `backward`, gradients accumulate on `params`."""
+def _lent(weights: dict[str, Tensor], loan: lending.Loan | None) -> dict[str, Tensor]:
+    return loan.lend(weights) if loan else weights
+
+
+def _run_model(
+    state: TrainState, params: Grads, objective: _Objective, backward: Callable[[Tensor, bool], None] | None
+) -> tuple[Tensor, Aux]:
+    """The scaled loss and the aux. `backward` gets each micro-batch's loss, and whether it is the last."""
     loss_fn, binding = loss_state.with_state(objective.loss_fn, state), objective.binding
     strict = objective.loss_fn is state.task.loss_fn  # Another loss need not return all that the task counts.
 
@@ -122,7 +158,7 @@ def _run_model(state: TrainState, params: Grads, objective: _Objective, backward
             scaled.append(shares["loss"] * state.loss_scale["scale"] if state.loss_scale else shares["loss"])
             # Activation checkpointing recomputes in here, while the state's weights are still in place.
             if backward and params:
-                _backward(scaled[-1], list(params.values()))
+                backward(scaled[-1], len(scaled) == len(objective.parts))
             for name, share in shares.items():
                 metrics[name] = metrics[name] + share.detach() if name in metrics else share.detach().clone()
             new_carries.append(values.carry)
@@ -132,9 +168,10 @@ def _run_model(state: TrainState, params: Grads, objective: _Objective, backward
     buffers = {name: buffer.clone() for name, buffer in state.buffers.items()}
     # The others are detached so that nothing the model does to a tensor object reaches the state's own.
     others = {} if len(params) == len(state.params) else {n: p.detach() for n, p in state.params.items()}
-    watch = WriteWatch(
-        state.frozen, others | params, binding.recurrent_names if state.device.type == "cuda" else ()
-    )
+    if objective.loan:
+        others = objective.loan.lend({name: p for name, p in state.params.items() if name not in params})
+    exempt = binding.recurrent_names if state.device.type == "cuda" else ()
+    watch = WriteWatch(_lent(state.frozen, objective.loan), others | params, exempt)
     with loss_state.running("training"):
         (loss, aux), assigned = binding.call(watch.weights | buffers, run, train=True)
     watch.check((assigned.keys() & binding.parameter_names) - buffers.keys())
@@ -151,15 +188,7 @@ def _backward(objective: Tensor, leaves: list[Tensor]) -> None:
 
 def _has_reentrant_checkpoint(objective: Tensor) -> bool:
     """A reentrant checkpoint hides its parameters from autograd's graph, and refuses named inputs."""
-    pending, seen = [objective.grad_fn], set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            if "CheckpointFunction" in node.name():
-                return True
-            seen.add(node)
-            pending += [child for child, _ in node.next_functions]
-    return False
+    return any("CheckpointFunction" in node.name() for node in overlap.graph_nodes(objective))
 
 
 def _carry_arguments(state: TrainState, parts: Sequence[Batch]) -> list[tuple[Any, ...]]:
@@ -184,11 +213,9 @@ def _batchnorm_mode(state: TrainState) -> contextlib.AbstractContextManager[None
     return contextlib.nullcontext()
 
 
-def _reduce(grads: Grads, aux: Aux) -> tuple[Grads, Aux]:
-    """Sums gradients and metrics, which the global counts already divide. Buffers are rank 0's."""
-    metrics, buffers = aux["metrics"], aux["buffers"]
-    summed = iter(parallel.sum_all([*grads.values(), *metrics.values()]))
-    grads = {name: next(summed) for name in grads}
-    metrics = {name: next(summed).clone() for name in metrics}  # A view would keep its whole bucket alive.
-    buffers = dict(zip(buffers, parallel.from_first(list(buffers.values())), strict=True))
-    return grads, {**aux, "metrics": metrics, "buffers": buffers}
+def _agreed(aux: Aux, sums: Sequence[Tensor]) -> Aux:
+    """The aux with the metrics' sums, which the global counts already divide, and with rank 0's buffers."""
+    # A view would keep its whole bucket alive.
+    metrics = {name: total.clone() for name, total in zip(aux["metrics"], sums, strict=True)}
+    buffers = dict(zip(aux["buffers"], parallel.from_first(list(aux["buffers"].values())), strict=True))
+    return {**aux, "metrics": metrics, "buffers": buffers}

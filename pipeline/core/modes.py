@@ -2,8 +2,8 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,11 +13,26 @@ class UntraceableError(Exception):
     """A graph of this step would not compute what the step computes."""
 
 
+class Lender(Protocol):
+    """What the collectives need of `lending.Lender`, while a model runs on sharded weights."""
+
+    def meet(self, reason: str) -> None:
+        """Serves the other processes' requests for weights until all of them have come here."""
+
+    def combine(self, tensors: Sequence[Tensor], collective: str) -> list[Tensor]:
+        """Meets, and then runs a collective of `parallel.start`."""
+
+    def whole(self, share: Tensor) -> Tensor | None:
+        """The whole tensor, if `share` belongs to a weight that the other processes serve."""
+
+
 class Tracer:
     """What a step asks of the tracer, because traced tensors have no values. `jit` has its own subclass."""
 
     restores_modules = False
     """Whether the tracer itself undoes what a traced call writes into the model's Python attributes."""
+    lender: Lender | None = None
+    """Set once the traced call has used sharded weights."""
 
     def stream(self, parts: tuple[Any, ...]) -> contextlib.AbstractContextManager[None]:
         """Marks the draws that an uncompiled step would seed from `parts`."""
@@ -29,10 +44,16 @@ class Tracer:
 
 
 _TRACER: contextvars.ContextVar[Tracer | None] = contextvars.ContextVar("tracer", default=None)
+LENDER: contextvars.ContextVar[Lender | None] = contextvars.ContextVar("lender", default=None)
 
 
 def tracer() -> Tracer | None:
     return _TRACER.get()
+
+
+def lender() -> Lender | None:
+    tracer = _TRACER.get()
+    return tracer.lender if tracer else LENDER.get()
 
 
 def is_tracing() -> bool:

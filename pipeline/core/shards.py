@@ -1,6 +1,7 @@
 """One process's share of each tensor: a range of its rows, cut as by `torch.chunk`. A scalar stays whole."""
 
 import math
+import sys
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from pipeline.core import parallel
 from pipeline.core.kernels import global_norm, operator
-from pipeline.core.parallel import DataParallel
+from pipeline.core.parallel import COLLECTIVES, DataParallel, Pending
 
 
 def own_rows(length: int, rank: int, size: int) -> slice:
@@ -54,14 +55,93 @@ def joined(
 
 def join_into(wholes: Mapping[str, Tensor], shares: Mapping[str, Tensor], group: DataParallel) -> None:
     """Overwrites each whole tensor with the shares of all processes. Every process must call it."""
-    padded = [_padded(share, wholes[name].shape, group.size) for name, share in shares.items()]
-    for name, rows in zip(shares, parallel.gather_all(padded, group.size), strict=True):
-        whole = wholes[name]
-        whole.copy_(rows.reshape(-1)[: whole.numel()].view(whole.shape))
+    parallel.meet("a gathering of sharded tensors")
+    _start_gather(list(shares.values()), [wholes[name] for name in shares], group.size)()
 
 
-def _padded(share: Tensor, shape: Sequence[int], size: int) -> Tensor:
-    """The share, flat and as long as rank 0's."""
-    width = own_rows(shape[0], 0, size).stop * math.prod(shape[1:]) if shape else 1
-    flat = share.reshape(-1)
-    return flat if len(flat) == width else torch.cat([flat, flat.new_zeros(width - len(flat))])
+def start_gather(shares: Sequence[Tensor], lengths: Sequence[int], size: int) -> Pending:
+    """Starts to gather the whole tensors, whose first axes have these `lengths`."""
+    return _start_gather(shares, empty_wholes(shares, lengths), size)
+
+
+def empty_wholes(shares: Sequence[Tensor], lengths: Sequence[int]) -> list[Tensor]:
+    return [share.new_empty(rows, *share.shape[1:]) for share, rows in zip(shares, lengths, strict=True)]
+
+
+def _start_gather(shares: Sequence[Tensor], wholes: Sequence[Tensor], size: int) -> Pending:
+    buckets, tables = parallel.buckets(wholes), []
+    for bucket in buckets:
+        widths = [_width(wholes[n].shape, size) for n in bucket]
+        flat = shares[bucket[0]].new_empty(1, sum(widths))
+        for n, room in zip(bucket, flat[0].split(widths), strict=True):
+            room[: shares[n].numel()].copy_(shares[n].reshape(-1))
+        tables.append(
+            _all_to_all(flat.expand(size, -1).contiguous())
+            if _prefers_all_to_all(flat)
+            else COLLECTIVES.all_gather_into_tensor(flat, size, parallel.group_name())
+        )
+
+    def wait() -> list[Tensor]:
+        for bucket in buckets:
+            widths = [_width(wholes[n].shape, size) for n in bucket]
+            for n, rows in zip(bucket, COLLECTIVES.wait_tensor(tables.pop(0)).split(widths, 1), strict=True):
+                whole = wholes[n]
+                if whole.ndim and len(whole) % size == 0:
+                    by_rank = whole.unflatten(0, (size, len(whole) // size))
+                    by_rank.copy_(rows.view(by_rank.shape))
+                else:
+                    whole.copy_(rows.reshape(-1)[: whole.numel()].view(whole.shape))
+        return list(wholes)
+
+    return wait
+
+
+def start_sum(
+    wholes: Sequence[Tensor | None], shares: Sequence[Tensor], lengths: Sequence[int], size: int
+) -> Pending:
+    """Starts a reduce-scatter, whose results are shaped as `shares`. None among `wholes` counts as zeros."""
+    shapes = [(rows, *share.shape[1:]) for share, rows in zip(shares, lengths, strict=True)]
+    # Shares differ in size between the processes, so only their dtypes may decide the buckets.
+    buckets, tables = parallel.buckets(shares, limit=sys.maxsize), []
+    for bucket in buckets:
+        widths = [_width(shapes[n], size) for n in bucket]
+        table = shares[bucket[0]].new_empty(size, sum(widths))
+        for n, rows in zip(bucket, table.split(widths, 1), strict=True):
+            whole = wholes[n]
+            if whole is None or len(whole) % size:
+                rows.zero_()
+            for rank in range(size) if whole is not None else ():
+                part = own(whole, rank, size)
+                rows[rank, : part.numel()].view(part.shape).copy_(part)
+        tables.append(
+            _all_to_all(table)
+            if _prefers_all_to_all(table)
+            else COLLECTIVES.reduce_scatter_tensor(table, "sum", size, parallel.group_name())
+        )
+
+    def wait() -> list[Tensor]:
+        sums = {}
+        for bucket in buckets:
+            widths = [_width(shapes[n], size) for n in bucket]
+            for n, rows in zip(bucket, COLLECTIVES.wait_tensor(tables.pop(0)).split(widths, 1), strict=True):
+                first, *others = rows[:, : shares[n].numel()]
+                sums[n] = (sum(others, first) if others else first.clone()).view(shares[n].shape)
+        return [sums[n] for n in range(len(shares))]
+
+    return wait
+
+
+def _width(shape: Sequence[int], size: int) -> int:
+    """The elements of rank 0's share, to which the others are padded on their way."""
+    return own_rows(shape[0], 0, size).stop * math.prod(shape[1:]) if shape else 1
+
+
+def _prefers_all_to_all(tensor: Tensor) -> bool:
+    """Gloo's all-gather and reduce-scatter take three times as long as its all-to-all of the same rows."""
+    return tensor.is_cpu
+
+
+def _all_to_all(table: Tensor) -> Tensor:
+    """Sends row n of `table` [size, width] to rank n."""
+    ones = [1] * len(table)
+    return COLLECTIVES.all_to_all_single(table, ones, ones, parallel.group_name())

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +10,18 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from pipeline.core import block_exchange, patterns, placing, rng, sharded, unfreezing
 from pipeline.core import guards as guarding
-from pipeline.core import parallel as collectives
-from pipeline.core import patterns, rng, shards, unfreezing
 from pipeline.core import precision as precisions
 from pipeline.core.batches import map_tensors
 from pipeline.core.binding import Binding, bind, select
+from pipeline.core.blocks import Blocks, divide
 from pipeline.core.errors import InputError
 from pipeline.core.guards import Guards
 from pipeline.core.optim import Optimizer, OptState
 from pipeline.core.parallel import DataParallel
 from pipeline.core.progress import Progress
+from pipeline.core.sharded import Sharded
 from pipeline.core.task import Task
 from pipeline.core.unfreezing import Stage
 
@@ -39,6 +40,8 @@ class StepSettings:
     stages: tuple[Stage, ...] = ()
     progress: Progress | None = dataclasses.field(default=None, compare=False)
     """Set only during a call of `steps.one_step`."""
+    blocks: Blocks = ()
+    """The weights that `shard_weights` shards, by the blocks that are gathered together."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,6 +70,8 @@ class TrainState:
         self.require_live()
         if not changes.keys() <= vars(self).keys():
             raise TypeError(f"A TrainState has no field {min(changes.keys() - vars(self).keys())!r}.")
+        if self.settings.parallel.shard_weights and "settings" not in changes:
+            changes = sharded.split_like(changes, vars(self))
         new = object.__new__(type(self))  # Each step gets here, and dataclasses.replace is slow.
         vars(new).update(vars(self), **changes)
         return new
@@ -116,8 +121,32 @@ CHANGING_FIELDS = ("step", "rng", "params", "buffers", "opt_state", "ema", "loss
 TREE_FIELDS = (*CHANGING_FIELDS, "frozen")
 
 
-def _flatten(state: TrainState) -> tuple[list[Any], tuple[Task, Optimizer, StepSettings]]:
-    return [getattr(state, name) for name in TREE_FIELDS], (state.task, state.optimizer, state.settings)
+def _flatten(state: TrainState) -> tuple[list[Any], tuple[Any, ...]]:
+    """The leaves of a sharded state are its shares, which a compiler takes as ordinary tensors."""
+    children = [getattr(state, name) for name in TREE_FIELDS]
+    static = state.task, state.optimizer, state.settings
+    if not state.settings.parallel.weights_sharded:
+        return children, static
+    leaves, structure = pytree.tree_flatten(children)
+    lengths = tuple(len(leaf) if isinstance(leaf, Sharded) else None for leaf in leaves)
+    return structure.unflatten(list(map(sharded.share_of, leaves))), (*static, lengths)
+
+
+def _unflatten(children: Iterable[Any], static: tuple[Any, ...]) -> TrainState:
+    task, optimizer, settings, *lengths = static
+    if lengths:
+        leaves, structure = pytree.tree_flatten(list(children))
+        children = structure.unflatten(
+            [
+                Sharded(leaf, length, settings.parallel) if length is not None and _has_rows(leaf) else leaf
+                for leaf, length in zip(leaves, lengths[0], strict=True)
+            ]
+        )
+    return TrainState(*children, *(task, optimizer, settings))
+
+
+def _has_rows(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.ndim > 0
 
 
 def _flatten_with_keys(state: TrainState) -> tuple[list[tuple[Any, Any]], Any]:
@@ -128,7 +157,7 @@ def _flatten_with_keys(state: TrainState) -> tuple[list[tuple[Any, Any]], Any]:
 pytree.register_pytree_node(
     TrainState,
     _flatten,
-    lambda children, static: TrainState(*children, *static),
+    _unflatten,
     serialized_type_name="pipeline.TrainState",
     flatten_with_keys_fn=_flatten_with_keys,
 )
@@ -152,11 +181,14 @@ def init_state(
 ) -> TrainState:
     """The state at step 0, with a copy of the module's present weights.
 
+    Weights on the meta device first get values, in the module too: those that `load_weights` has found for
+    them, or else those of their modules' `reset_parameters`.
+
     Args:
         task: The model and its loss. A part of the model that is in eval mode stays so, unless all are.
         optimizer: One of `pipeline.optim`.
-        seed: Selects dropout and other randomness in the steps, not the initial weights.
-        device: By default, that of the module's first parameter.
+        seed: Selects dropout and other randomness in the steps, and the values of meta weights.
+        device: By default, that of the module's first parameter, or the CPU for one on the meta device.
         precision: "fp32", "bf16" or "fp16". The last two autocast; weights keep their dtype.
         accum_steps: Cuts each batch along its first axis into this many micro-batches.
         ema_decay: Keeps moving averages of the parameters and buffers.
@@ -179,26 +211,31 @@ def init_state(
         raise InputError("The model has nothing to train: it has no parameters, or all are frozen.")
     optimizer.require_matches(module_params)  # A pattern may name a part that is frozen.
     starts = unfreezing.first_steps(binding, unfreeze_at or {}, set(trainable))
-    device = torch.empty(0, device=device or module_params[trainable[0]].device).device
-
-    weights = {
-        name: weight.detach().to(device, copy=not donate)
-        for name, weight in {**module_params, **module_buffers}.items()
-    }
-    if parallel.size > 1:
-        for weight in weights.values():
-            weight.copy_(collectives.from_first([weight])[0])
-    params = {name: weights.pop(name) for name in trainable}
+    device = torch.empty(0, device=device or _device_of(module_params[trainable[0]])).device
     changing = mutable | (module_buffers.keys() - binding.frozen_names)
+    del module_params, module_buffers  # Or the whole weights would outlive their sharding.
+
+    if parallel.weights_sharded:
+        optimizer.require_elementwise()
+        block_exchange.host_group_name()
+    weights = placing.place_weights(task.model, device, seed, parallel, mutable, donate)
+    split = {name: weight for name, weight in weights.items() if isinstance(weight, Sharded)}
+    params = {name: weights.pop(name) for name in trainable}
     buffers = {name: weights.pop(name) for name in list(weights) if name in changing}
 
-    owned = shards.take(params, parallel) if parallel.sharded else params
+    owned = sharded.own_shares(params, parallel) if parallel.sharded else params
     (opt_state, groups), ema = optimizer.start(params, owned if parallel.sharded else None, starts), {}
     if ema_decay:
         numbers = opt_state["hyperparams"]
         # Float32 holds 1 - 0.9999 far more precisely than it holds 0.9999.
         numbers["ema_rate"] = torch.full_like(numbers["lr_scale"], 1 - ema_decay)
         ema = {name: precisions.wide(weight).clone() for name, weight in {**owned, **buffers}.items()}
+    if split:
+
+        def as_sharded(shares: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {n: Sharded(t, len(split[n]), parallel) if n in split else t for n, t in shares.items()}
+
+        opt_state, ema = optimizer.map_slots(as_sharded, opt_state, groups), as_sharded(ema)
     carry = {}
     if task.recurrence and batch_size:
         carry = map_tensors(lambda leaf: leaf.to(device).clone(), task.recurrence.init_fn(batch_size))
@@ -216,9 +253,20 @@ def init_state(
         task=task,
         optimizer=optimizer,
         settings=StepSettings(
-            binding, groups, precision, accum_steps, guards, parallel, unfreezing.stages(binding, starts)
+            binding,
+            groups,
+            precision,
+            accum_steps,
+            guards,
+            parallel,
+            unfreezing.stages(binding, starts),
+            blocks=divide(task.model, split) if split else (),
         ),
     )
+
+
+def _device_of(weight: Tensor) -> torch.device:
+    return torch.device("cpu") if weight.is_meta else weight.device
 
 
 def _check_options(

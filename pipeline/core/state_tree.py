@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from pipeline.core.errors import InputError, listed
 from pipeline.core.precision import wide
+from pipeline.core.sharded import Sharded
 from pipeline.core.state import CHANGING_FIELDS, TrainState
 
 
@@ -58,9 +60,14 @@ def with_tensors(like: TrainState, tensors: Mapping[str, Tensor], source: str) -
     # Earlier releases kept the averages of 16-bit weights in 16 bits.
     tensors = {name: wide(tensor) if name.startswith("ema.") else tensor for name, tensor in tensors.items()}
     require_same_layout(tensors, expected, source)
-    values = {name: old.new_empty_strided(old.shape, old.stride()) for name, old in expected.items()}
+    values = {name: empty_like(old) for name, old in expected.items()}
     for name, value in values.items():
         value.copy_(tensors[name])
+    return holding(like, values)
+
+
+def holding(like: TrainState, values: Mapping[str, Tensor]) -> TrainState:
+    """`like` with these very tensors, which have all the names of `named_tensors`."""
 
     def fill(node: Any, name: str) -> Any:
         if isinstance(node, Mapping):
@@ -71,6 +78,12 @@ def with_tensors(like: TrainState, tensors: Mapping[str, Tensor], source: str) -
     fields = {name: fill(getattr(like, name), name) for name in CHANGING_FIELDS if name != "carry"}
     return like.replace(
         **fields, carry=structure.unflatten([values[f"carry.{i}"] for i in range(len(leaves))])
+    )
+
+
+def empty_like(old: Tensor) -> Tensor:
+    return (
+        torch.empty_like(old) if isinstance(old, Sharded) else old.new_empty_strided(old.shape, old.stride())
     )
 
 

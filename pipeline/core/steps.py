@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.core import carry as carries
-from pipeline.core import loss_state, losses, precision, rng, shards, unfreezing, update
+from pipeline.core import lending, loss_state, losses, precision, rng, shards, unfreezing, update
 from pipeline.core.batches import leading_size, map_tensors
 from pipeline.core.errors import InputError
 from pipeline.core.gradients import Aux, Grads, compute_grads
@@ -155,17 +155,20 @@ def _evaluate(
         ):
             return state.settings.binding.call(weights, given, batch, *args, train=False)[0]
 
-    try:
-        with torch.no_grad():
-            return run(_weights(state, ema))
-    except RuntimeError as error:
-        if "does not require grad" not in str(error):
-            raise
-    # The function differentiates something itself, as a gradient penalty does.
-    weights = _weights(state, ema)
-    with torch.enable_grad():
-        result = run(weights | {name: weights[name].detach().requires_grad_() for name in state.params})
-    return map_tensors(Tensor.detach, result)
+    def attempt(lend: lending.Lend) -> Any:
+        try:
+            with torch.no_grad():
+                return run(_weights(state, ema, lend))
+        except RuntimeError as error:
+            if "does not require grad" not in str(error):
+                raise
+        # The function differentiates something itself, as a gradient penalty does.
+        weights = _weights(state, ema, lend)
+        with torch.enable_grad():
+            result = run(weights | {name: weights[name].detach().requires_grad_() for name in state.params})
+        return map_tensors(Tensor.detach, result)
+
+    return lending.with_weights(state, attempt)
 
 
 def apply_model(
@@ -188,26 +191,30 @@ def apply_model(
         seed: Alone decides the random draws. By default the state's seed, step and rank do, and inside a
             loss the draws go on from the loss's own.
     """
-    weights = _weights(state, ema)
-    if params is not None:
-        if unknown := params.keys() - weights.keys():
-            raise InputError(f"The model has no weight named {min(unknown)!r}.")
-        weights.update(params)
     draws: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
     if seed is not None:
         draws = rng.stream(state.device, "given", seed)
     elif not loss_state.is_running():
         draws = state.seeded("train" if train else "eval")
     stage = unfreezing.stage_at(state.settings.stages, state.step) if train else None
-    with draws:
-        return (stage or state.settings).binding.call(weights, fn, *args, train=train)[0]
+
+    def call(lend: lending.Lend) -> Any:
+        weights = _weights(state, ema, lend)
+        if params is not None:
+            if unknown := params.keys() - weights.keys():
+                raise InputError(f"The model has no weight named {min(unknown)!r}.")
+            weights.update(lend(dict(params)))
+        with draws:
+            return (stage or state.settings).binding.call(weights, fn, *args, train=train)[0]
+
+    return lending.with_weights(state, call)
 
 
-def _weights(state: TrainState, ema: bool) -> dict[str, Tensor]:
+def _weights(state: TrainState, ema: bool, lend: lending.Lend) -> dict[str, Tensor]:
     state.require_live()
-    weights = {**state.frozen, **state.params, **state.buffers}
+    weights = lend({**state.frozen, **state.params, **state.buffers})
     if ema:
-        weights |= {name: average.to(weights[name].dtype) for name, average in _averages(state).items()}
+        weights |= {name: average.to(weights[name].dtype) for name, average in lend(_averages(state)).items()}
     return weights | {name: weights[name].clone() for name in state.buffers}
 
 
@@ -215,7 +222,7 @@ def _averages(state: TrainState) -> dict[str, Tensor]:
     if not state.ema:
         raise InputError("This state has no moving averages. Start it with init_state(..., ema_decay=).")
     group = state.settings.parallel
-    if not group.sharded:
+    if not group.sharded or group.shard_weights:
         return state.ema
     if not loss_state.is_training():
         raise InputError(

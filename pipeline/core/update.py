@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from pipeline.core import carry as carries
-from pipeline.core import guards, kernels, modes, precision, shards
+from pipeline.core import guards, kernels, modes, precision, sharded, shards
 from pipeline.core.batches import map_tensors
 from pipeline.core.errors import InputError, listed
 from pipeline.core.gradients import Aux, Grads
@@ -69,7 +69,14 @@ def overwrite(state: TrainState, grads: Grads, aux: Aux) -> Metrics:
     settings, group = state.settings, state.settings.parallel
     whole_step = settings.progress is None  # Otherwise `finish_step` does what is done once a step.
     metrics = dict(aux["metrics"])
-    metrics["grad_norm"] = kernels.global_norm(list(grads.values()) or [torch.zeros_like(metrics["loss"])])
+    params, opt_state = state.params, state.opt_state
+    if group.weights_sharded and grads:
+        grads, opt_state = sharded.own_shares(grads, group), sharded.shares_of(opt_state)
+        metrics["grad_norm"] = shards.norm(list(grads.values()), group)
+    else:
+        metrics["grad_norm"] = kernels.global_norm(
+            list(grads.values()) or [torch.zeros_like(metrics["loss"])]
+        )
     if state.loss_scale:
         metrics["loss_scale"] = state.loss_scale["scale"].clone()
     apply = guards.should_apply_(
@@ -82,14 +89,14 @@ def overwrite(state: TrainState, grads: Grads, aux: Aux) -> Metrics:
         grad_norm=metrics["grad_norm"],
         empty_share=aux.get("empty_share"),
     )
-    params = state.params
     if group.sharded:
-        params, grads = shards.take(params, group), shards.take(grads, group) if grads else {}
+        params = sharded.own_shares(params, group)
+        grads = grads if group.shard_weights else sharded.own_shares(grads, group)
     with precision.without_callers_autocast(state.device):
         rates = state.optimizer.update_(
             params,
             grads,
-            state.opt_state,
+            opt_state,
             settings.param_groups,
             metrics["grad_norm"],
             apply,
@@ -99,7 +106,7 @@ def overwrite(state: TrainState, grads: Grads, aux: Aux) -> Metrics:
         params = {name: params[name] for name in grads}
         if whole_step:
             _warn_of_uneven_updates(state, [grads])
-    if group.sharded:
+    if group.sharded and not group.shard_weights:
         shards.join_into(state.params, params, group)
     _overwrite_buffers(state, aux["buffers"], apply)
     if state.ema and whole_step:
@@ -156,7 +163,8 @@ def finish_step(
     if state.ema:
         state = state.replace(ema=map_tensors(torch.clone, state.ema))
         group = state.settings.parallel
-        _overwrite_averages(state, shards.take(state.params, group) if group.sharded else state.params, apply)
+        params = sharded.own_shares(state.params, group) if group.sharded else state.params
+        _overwrite_averages(state, params, apply)
     return state, {**_summary(old, progress.metrics), **metrics, "skipped": (~apply).float()}
 
 
@@ -222,7 +230,8 @@ def _overwrite_averages(state: TrainState, params: dict[str, Tensor], apply: Ten
     rate = state.opt_state["hyperparams"]["ema_rate"]
     if params:
         values = [precision.wide(param) for param in params.values()]
-        kernels.average_([state.ema[name] for name in params], values, rate * apply)
+        ema = sharded.shares_of(state.ema) if state.settings.parallel.shard_weights else state.ema
+        kernels.average_([ema[name] for name in params], values, rate * apply)
     averages = []
     for name, buffer in state.buffers.items():
         if buffer.is_floating_point():  # Masks hold infinities, which have no average.

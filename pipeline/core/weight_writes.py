@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.core import modes
+from pipeline.core.deferred import Deferred
 from pipeline.core.errors import InputError, listed
 
 
@@ -40,13 +41,20 @@ class WriteWatch:
         self.weights = {**frozen, **params}
         self._frozen: list[tuple[str, Tensor, int, int]] = []
         self._params: list[tuple[str, Tensor, int]] = []
+        self._sharded: list[str] = []  # These refuse a write themselves, but can still be replaced.
         if modes.is_tracing() or modes.is_transformed():
             return
         for name, weight in frozen.items():
             if name not in exempt and not weight.is_inference() and type(weight) is Tensor:
                 lent = self.weights[name] = Tensor._make_subclass(_Watched, weight)
                 self._frozen.append((name, lent, lent._version, lent.data_ptr()))
-        self._params = [(name, p, p.data_ptr()) for name, p in params.items() if name not in exempt]
+            elif isinstance(weight, Deferred):
+                self._sharded.append(name)
+        for name, param in params.items():
+            if isinstance(param, Deferred):
+                self._sharded.append(name)
+            elif name not in exempt:
+                self._params.append((name, param, param.data_ptr()))
 
     def check(self, assigned: Collection[str]) -> None:
         """`assigned` names the parameters that the model replaced by other tensors."""
@@ -64,7 +72,7 @@ class WriteWatch:
             )
         if replaced := [
             name for name, param, address in self._params if param.data_ptr() != address or name in assigned
-        ]:
+        ] + [name for name in self._sharded if name in assigned]:
             raise InputError(
                 f"The model replaces the trained parameter {listed(replaced, limit=4)} by another tensor, "
                 "which the update would not see. Change it in place, as in `param.data.clamp_(-1, 1)`."

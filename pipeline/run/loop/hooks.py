@@ -13,7 +13,7 @@ from torch import Tensor
 from pipeline.compiler.jit import Jitted
 from pipeline.core import rng, state_tree
 from pipeline.core.errors import InputError
-from pipeline.core.sharding import gather_state, shard_state
+from pipeline.core.sharding import evaluating, gather_state, shard_state
 from pipeline.core.state import TrainState
 from pipeline.core.task import Audio
 from pipeline.data import order
@@ -66,19 +66,22 @@ def run_due(
     due = [(place, hook) for place, hook in enumerate(state.task.hooks) if step % hook.every == 0]
     if not due:
         return state
-    log = HookLog()
+    log, group = HookLog(), state.settings.parallel
     for place, hook in due:
-        whole, key = gather_state(state), ("hook", int(state.rng), step, place)
+        # Sharded weights stand for whole ones, which may not fit on the device.
+        whole = state if group.weights_sharded else gather_state(state)
+        key = ("hook", int(state.rng), step, place)
         # All processes draw alike, so that a hook that adds noise keeps their weights equal.
         with (
             rng.seeded(rng.derive_seed(*key), state.device),
             order.generators_seeded(*key),
             step_fn.watching(whole),
+            evaluating(whole),
         ):
             result = hook.fn(whole, log)
         if result is not None:
             changed = _checked(result, whole)
-            state = shard_state(changed) if state.settings.parallel.sharded else changed
+            state = shard_state(changed) if group.sharded else changed
     if logbook:
         if log.numbers:
             logbook.scalars(step, SPLIT, log.numbers)

@@ -89,8 +89,11 @@ def first_state(
     config: ConfigDict, task: Task, optimizer: optim.Optimizer, device: torch.device, group: DataParallel
 ) -> TrainState:
     """The state at step 0. It takes over the module's tensors, so the weights are in memory once."""
-    guard = config.guard
-    task.model.to(device)
+    guard, switches = config.guard, config.parallel
+    group = DataParallel(
+        group.rank, group.size, switches.sync_batchnorm, switches.shard_optimizer, switches.shard_weights
+    )
+    _move(task, device, group)
     return init_state(
         task,
         optimizer,
@@ -102,9 +105,8 @@ def first_state(
         unfreeze_at=dict(config.optim.unfreeze),
         guards=Guards(guard.nonfinite, guard.max_loss, guard.max_loss_after, guard.max_empty_share),
         batch_size=batch_plan(config, group).own_size,
-        parallel=DataParallel(
-            group.rank, group.size, config.parallel.sync_batchnorm, config.parallel.shard_optimizer
-        ),
+        parallel=group,
+        device=device,
         donate=True,
     )
 
@@ -113,7 +115,8 @@ def weights_only_state(
     config: ConfigDict, task: Task, device: torch.device, group: DataParallel
 ) -> TrainState:
     """A state for evaluation, whose optimizer has no moments."""
-    task.model.to(device)
+    group = DataParallel(group.rank, group.size, shard_weights=config.parallel.shard_weights)
+    _move(task, device, group)
     return init_state(
         task,
         optim.sgd(0.0),
@@ -123,8 +126,16 @@ def weights_only_state(
         freeze=config.optim.freeze,
         batch_size=1,
         parallel=group,
+        device=device,
         donate=True,
     )
+
+
+def _move(task: Task, device: torch.device, group: DataParallel) -> None:
+    """Weights that are sharded, or have no values yet, reach the device one by one in `init_state`."""
+    weights = (*task.model.parameters(), *task.model.buffers())
+    if not (group.weights_sharded or any(weight.is_meta for weight in weights)):
+        task.model.to(device)
 
 
 def check_batch_size(plan: BatchPlan, task: Task) -> None:

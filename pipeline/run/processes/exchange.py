@@ -7,16 +7,19 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from pipeline.core import parallel
 from pipeline.core.errors import InputError, RunError
 from pipeline.core.parallel import DataParallel
 
 T = TypeVar("T")
+_REASON = "an exchange of results"
 
 
 def gather(group: DataParallel, value: T) -> list[T]:
     """Every process's value, by rank."""
     if group.size == 1:
         return [value]
+    parallel.meet(_REASON)
     values: list[Any] = [None] * group.size
     dist.all_gather_object(values, value, group=host_group())
     return values
@@ -26,6 +29,7 @@ def any_of(group: DataParallel, *flags: bool) -> list[bool]:
     """For each flag, whether any process raised it."""
     if group.size == 1:
         return list(flags)
+    parallel.meet(_REASON)
     raised = torch.tensor(flags, dtype=torch.int32)
     dist.all_reduce(raised, group=host_group())
     return raised.bool().tolist()
@@ -41,6 +45,7 @@ def on_main(group: DataParallel, action: Callable[[], T]) -> T:
             outcome[0] = action()
         except (InputError, RunError, OSError) as error:
             outcome[1] = error
+    parallel.meet(_REASON)
     dist.broadcast_object_list(outcome, 0, group=host_group())
     if outcome[1] is not None:
         raise outcome[1]
