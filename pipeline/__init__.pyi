@@ -10,6 +10,7 @@ from .core.errors import RunError as RunError
 from .core.gradients import compute_grads as compute_grads
 from .core.guards import Guards as Guards
 from .core.parallel import DataParallel as DataParallel
+from .core.sharding import evaluating as evaluating
 from .core.sharding import gather_state as gather_state
 from .core.sharding import shard_state as shard_state
 from .core.state import TrainState as TrainState

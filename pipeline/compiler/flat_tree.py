@@ -105,6 +105,8 @@ def describe(leaf: Any) -> Hashable:
 
 def state_leaves(state: TrainState) -> list[Tensor]:
     """`tree_leaves(state)`, which itself would take a tenth of a small model's step."""
+    if state.settings.parallel.shard_weights:  # These leaves are the shares.
+        return pytree.tree_leaves(state)
     leaves = [state.step, state.rng, *state.params.values(), *state.buffers.values()]
     _add_leaves(state.opt_state, leaves)
     for part in (state.ema, state.loss_scale, state.counters):

@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pipeline.compiler.python_state import PythonState
+from pipeline.core.deferred import written
 from pipeline.core.modes import UntraceableError
 
 _ATEN = torch.ops.aten
@@ -49,7 +50,7 @@ class RefuseHiddenState(TorchDispatchMode):
             raise UntraceableError("packed or checkpointed recurrent layers cannot be traced")
         if any(isinstance(value, torch.Generator) for value in (*args, *kwargs.values())):
             raise UntraceableError("it draws from a torch.Generator of its own")
-        if func._schema.is_mutable and any(map(self._is_outside, _written(func, args, kwargs))):
+        if func._schema.is_mutable and any(map(self._is_outside, written(func, args, kwargs))):
             raise UntraceableError("it overwrites a frozen weight, or a tensor that is not in the state")
         result = func(*args, **kwargs)
         if func.is_view and func is not _ATEN.lift_fresh.default and not isinstance(args[0], FakeTensor):
@@ -58,13 +59,6 @@ class RefuseHiddenState(TorchDispatchMode):
 
     def _is_outside(self, tensor: Tensor) -> bool:
         return not isinstance(tensor, FakeTensor) or (_memory(tensor) or -1) in self._read_only
-
-
-def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Tensor]:
-    for place, argument in enumerate(func._schema.arguments):
-        if argument.alias_info and argument.alias_info.is_write:
-            value = args[place] if place < len(args) else kwargs.get(argument.name)
-            yield from (leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor))
 
 
 class FollowDataAssignments(TorchFunctionMode):

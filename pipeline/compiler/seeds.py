@@ -45,6 +45,7 @@ class StreamTracer(modes.Tracer):
 
     def set_inputs(self, inputs: Sequence[Tensor]) -> None:
         self._places = {node_of(tensor): place for place, tensor in enumerate(inputs)}
+        self.lender = None
 
     def stream(self, parts: tuple[Any, ...]) -> contextlib.AbstractContextManager[None]:
         return self.draws.stream(tuple(map(self._symbol, parts)))

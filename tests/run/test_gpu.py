@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from pipeline import cli
-from pipeline.core import parallel
+from pipeline.core import block_exchange, parallel, shards
 from pipeline.run.processes import exchange
 from tests import recurrent
 from tests.helpers import assert_close, assert_same
@@ -59,7 +59,9 @@ def use_nccl_alone():
     ]
     assert_same(parallel.sum_all(tensors[:2]), tensors[:2])
     assert_same(parallel.from_first(tensors), tensors)
-    assert_same(parallel.gather_all(tensors, 1), [tensor.view(1, -1) for tensor in tensors])
+    assert_same(shards.start_gather(tensors, [3, 4, 2], 1)(), tensors)
+    assert_same(shards.start_sum(tensors[:2], tensors[:2], [3, 4], 1)(), tensors[:2])
+    block_exchange.host_group_name()
     assert dist.get_backend(exchange.host_group()) == "gloo"
     dist.destroy_process_group()
 

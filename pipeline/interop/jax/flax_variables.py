@@ -71,7 +71,8 @@ def _weights(state: TrainState, ema: bool) -> dict[str, Tensor]:
     state.require_live()
     if ema and not state.ema:
         raise InputError("ema=True needs a state with moving averages: init_state(..., ema_decay=).")
-    return {**state.params, **state.buffers, **state.frozen, **(gather_state(state).ema if ema else {})}
+    state = gather_state(state) if ema or state.settings.parallel.shard_weights else state
+    return {**state.params, **state.buffers, **state.frozen, **(state.ema if ema else {})}
 
 
 def _pair(

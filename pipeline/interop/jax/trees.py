@@ -107,7 +107,8 @@ def _map_named(fn: Callable[[str, Any], Any], tree: Any, plain: bool, above: tup
 
 
 def _state_to_jax(state: TrainState, copy: bool) -> dict[str, Any]:
-    tensors = {**state_tree.named_tensors(gather_state(state)), **states.prefixed("frozen", state.frozen)}
+    state = gather_state(state)
+    tensors = {**state_tree.named_tensors(state), **states.prefixed("frozen", state.frozen)}
     step, seed = tensors.pop("step"), tensors.pop("rng")
     # A seed has 64 bits. Its two halves are the raw JAX key for that seed.
     words = torch.stack([seed >> 32, seed], -1).to(torch.uint32)

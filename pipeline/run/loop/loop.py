@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from pipeline.compiler.jit import Jitted
 from pipeline.core.guards import REASONS
-from pipeline.core.sharding import gather_state
+from pipeline.core.sharding import evaluating
 from pipeline.core.state import TrainState
 from pipeline.data import order
 from pipeline.run.config.building import split_names
@@ -188,9 +188,9 @@ class Loop:
         config, task, start = self.config, self.state.task, time.monotonic()
         if self.writer and config.data.num_workers:
             self.writer.wait()  # Workers must not be forked while its thread holds locks.
-        whole, names = gather_state(self.state), split_names(task, "val")
+        names = split_names(task, "val")
         try:
-            scores = {name: self.scorer.score(whole, name, quick=True) for name in names}
+            scores = {name: self.scorer.score(self.state, name, quick=True) for name in names}
         except scoring.ScoringStopped:
             self.interrupt()
         results = report.by_split(scores)
@@ -200,8 +200,9 @@ class Loop:
             log.info("step %d  %s: %s", self.step, split, text)
             if self.logbook:
                 self.logbook.scalars(self.step, split, metrics)
-        if names:
-            self.show_samples(whole, task.splits[names[0]])
+        if names and task.predict_fn:
+            with evaluating(self.state) as state:
+                self.show_samples(state, task.splits[names[0]])
         if monitored := monitored_split(config, task):
             self.update_monitor(results[monitored][config.monitor.metric])
         self.progress.evaluated_step = self.step

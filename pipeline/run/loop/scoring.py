@@ -14,6 +14,7 @@ from torch import Tensor
 from pipeline.core import losses
 from pipeline.core.batches import map_tensors, to_device
 from pipeline.core.errors import InputError
+from pipeline.core.sharding import evaluating
 from pipeline.core.state import TrainState
 from pipeline.core.steps import eval_step, evaluate_loss
 from pipeline.core.task import Batch, Scores, Task
@@ -56,9 +57,20 @@ class Scorer:
     ) -> dict[str, Scores]:
         """A split's scores by contender: `MODEL`, "raw" or "ema" with `both_weights`, and the baselines.
 
-        The state must not be sharded. All processes call it, and all get the same result.
+        All processes call it, and all get the same result.
         """
-        task, contenders = state.task, self._contenders(state, with_baselines, quick)
+        with evaluating(state) as readable:
+            contenders = self._contenders(readable, with_baselines, quick)
+            return self._score(readable, name, contenders, first_batch_only)
+
+    def _score(
+        self,
+        state: TrainState,
+        name: str,
+        contenders: dict[str, tuple[TrainState, bool, bool]],
+        first_batch_only: bool,
+    ) -> dict[str, Scores]:
+        task = state.task
         objects = {who: MetricObjects(task.metrics, state.device) for who in contenders}
         totals: Totals = {}
         with_examples = loading.asks_for(task.score_fn, "examples")
@@ -72,7 +84,7 @@ class Scorer:
                     raise ScoringStopped
                 for scored, _ in outcomes:
                     for who, (more, metric_inputs) in scored.items():
-                        _add(totals, {who: more})
+                        add(totals, {who: more})
                         objects[who].update(metric_inputs)
                 if first_batch_only:
                     break
@@ -113,7 +125,7 @@ def _score_batch(item: EvalBatch, state: TrainState, ema: bool, with_loss: bool)
         outputs = eval_step(state, batch, ema=ema, index=item.number)
     if task.score_fn:
         scored = task.score_fn(batch, outputs, **({"examples": item.examples} if item.examples else {}))
-        totals["task"] = _on_host(scored, reduce=task.summarize_fn is None)
+        totals["task"] = on_host(scored, reduce=task.summarize_fn is None)
     if task.metrics:
         metric_inputs = task.metric_inputs_fn(batch, outputs) if task.metric_inputs_fn else outputs
         if state.settings.parallel.size > 1:
@@ -135,13 +147,13 @@ def _loss_totals(state: TrainState, batch: Batch, number: int, ema: bool) -> tup
         for kind, names in (("terms", values.terms), ("others", values.metrics)):
             for name in names:
                 count = float(counts.get(name, counts[losses.EXAMPLES]))
-                _add(totals, {kind: {name: np.array([float(means[name]) * count, count])}})
+                add(totals, {kind: {name: np.array([float(means[name]) * count, count])}})
     return totals, means
 
 
-def _on_host(value: Any, reduce: bool) -> Any:
+def on_host(value: Any, reduce: bool) -> Any:
     if isinstance(value, Mapping):
-        return {key: _on_host(item, reduce) for key, item in value.items()}
+        return {key: on_host(item, reduce) for key, item in value.items()}
     if isinstance(value, Tensor):
         value = value.detach().to("cpu", torch.float64 if value.is_floating_point() else torch.int64).numpy()
     if isinstance(value, np.ndarray | np.generic):
@@ -149,10 +161,11 @@ def _on_host(value: Any, reduce: bool) -> Any:
     return np.sum(value) if reduce else value
 
 
-def _add(totals: Totals, more: Mapping[str, Any]) -> None:
+def add(totals: Totals, more: Mapping[str, Any]) -> None:
+    """Adds a batch's totals: numbers and arrays are summed, and lists are joined."""
     for key, value in more.items():
         if isinstance(value, Mapping):
-            _add(totals.setdefault(key, {}), value)
+            add(totals.setdefault(key, {}), value)
         elif isinstance(value, list):
             totals.setdefault(key, []).extend(value)
         elif np.shape(totals.get(key, value)) != np.shape(value):

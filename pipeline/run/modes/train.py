@@ -9,7 +9,6 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pipeline.core.errors import InputError, RunError
-from pipeline.core.sharding import gather_state
 from pipeline.core.state import TrainState
 from pipeline.core.task import Request, Task
 from pipeline.run.config import building, command_line, shared_keys, unused_keys
@@ -172,7 +171,7 @@ def _try_scoring(context: Context, state: TrainState) -> None:
     """Refuses an unknown monitored metric before any training, from the first validation batch."""
     loading.prepare(state)
     if split := monitor.monitored_split(context.config, state.task):
-        trial = context.scorer.score(gather_state(state), split, quick=True, first_batch_only=True)
+        trial = context.scorer.score(state, split, quick=True, first_batch_only=True)
         monitor.require_metric(context.config.monitor.metric, list(trial[scoring.MODEL].metrics))
 
 
@@ -232,7 +231,6 @@ def _score_best(
     if progress.monitor.best_step not in (None, last_step):
         best = checkpoints.find_together(run, "best", context.group, set_aside=True)
         state = storage.adopt(best.path, best.tensors, best.meta, like=state) if best else state
-    state = gather_state(state)
     names = building.split_names(state.task, "val")
     names += [] if val_only else building.split_names(state.task, "test")
     scores = {name: context.scorer.score(state, name, with_baselines=not val_only) for name in names}
