@@ -80,11 +80,11 @@ def save_llm(folder, kind="llama", seed=0):
     return str(folder)
 
 
-def save_whisper(folder):
+def save_whisper(folder, width=16):
     sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
     sizes = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sides.items()}
     tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
     torch.manual_seed(0)
-    config = transformers.WhisperConfig(d_model=16, vocab_size=4, init_std=0.1, **sizes, **tokens)
+    config = transformers.WhisperConfig(d_model=width, vocab_size=4, init_std=0.1, **sizes, **tokens)
     transformers.WhisperModel(config).save_pretrained(folder)
     return str(folder)

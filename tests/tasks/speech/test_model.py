@@ -8,7 +8,7 @@ from pipeline.configs.speech import get_config
 from pipeline.core.task import Request
 from pipeline.data.order import Order
 from pipeline.data.padding import pad_alike, pad_to
-from pipeline.tasks.speech import encoders, loss, parts
+from pipeline.tasks.speech import encoders, frozen_whisper, loss, parts
 from pipeline.tasks.speech.qformer import QFormer
 from tests.helpers import assert_close, assert_same
 from tests.tasks.speech.harness import batch_of, build, examples_of, save_llm, save_whisper, started
@@ -185,6 +185,24 @@ def test_cached_frames_are_the_same_bits_and_follow_the_weights(demo_root, monke
     task = build(demo_root)
     task.model.encoders["whisper"].encoder.layer_norm.bias.data += 1
     assert not torch.equal(batch_of(started(task), MIXED)["frames"]["whisper"], first["frames"]["whisper"])
+
+
+def test_a_frozen_whisper_gives_its_frames_whatever_the_batch(demo_root, tmp_path):
+    task = build(demo_root, model__whisper=save_whisper(tmp_path, width=128), data__cache_gb=0.0)
+    whisper = task.model.encoders["whisper"]
+    for name, weight in whisper.named_parameters():
+        if "bias" in name:
+            weight.data.normal_(std=0.2)
+    state, waves = started(task), [example.wave for example in examples_of(task, MIXED)]
+    together = batch_of(state, MIXED)["frames"]["whisper"]
+    assert frozen_whisper.suits(whisper)
+    with torch.no_grad():
+        for index, wave, frames, row in zip(
+            MIXED, waves, frozen_whisper.FrozenWhisper().encode(whisper, waves), together, strict=True
+        ):
+            assert_close(frames, whisper(whisper.prepare([wave], len(frames)))[0], atol=2e-5)
+            assert torch.equal(batch_of(state, [index])["frames"]["whisper"][0], row[: len(frames)])
+            assert torch.equal(frames.half(), row[: len(frames)])
 
 
 def test_an_encoder_of_another_rate_is_stretched_to_whispers_frames(tmp_path):
