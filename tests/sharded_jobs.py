@@ -1,18 +1,25 @@
 """What the processes of the tests of sharded weights run. Each case also runs alone, for comparison."""
 
+import copy
 import dataclasses
+import pickle
 import warnings
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional as F
+from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import checkpoint
 
 import pipeline
 from pipeline import optim
-from pipeline.core import shards
+from pipeline.core import parallel, sharded, shards
 from pipeline.core.state_tree import named_tensors
+from pipeline.run.processes import launch
+from tests.helpers import assert_same
 
 WORDS, WIDTH, ROWS = 11, 8, 12
 
@@ -107,7 +114,8 @@ CASES = {
     "sharpness-aware": Case(
         SGD, pipeline.make_step(sharpness_aware), backend="fx", fallback="needs the whole"
     ),
-    "two updates": Case(SGD, pipeline.one_step(in_turn), backend="fx"),
+    "two updates": Case(SGD, pipeline.one_step(in_turn)),
+    "two updates, traced": Case(SGD, pipeline.one_step(in_turn), backend="fx"),
     "traced": Case(loss=distilling_loss, backend="fx", reentrant=False),
     "inductor": Case(SGD, backend="inductor"),
     "overlapped": Case(branches=True, shard_weights=False, options={"accum_steps": 2}),
@@ -150,3 +158,157 @@ def train(case, group):
         assert case.fallback in step.fallback if case.fallback else step.fallback is None, step.fallback
     whole = pipeline.gather_state(state)
     return {**named_tensors(whole), **whole.frozen, "metrics": torch.stack(history).nan_to_num(-1)}
+
+
+def evaluate_unevenly(group):
+    """Each process scores and generates for another number of batches and tokens."""
+    state, found = first_state(CASES["plain"], group), {}
+    state, _ = pipeline.train_step(state, batch_of(0, CASES["plain"], group))
+    with pipeline.evaluating(state) as state:
+        for number in {1: [[0, 1, 2]], 2: [[1], [0, 2]], 3: [[0, 2], [], [1]]}[group.size][group.rank]:
+            batch = batch_of(number, CASES["branches"], pipeline.DataParallel())
+            found[f"loss {number}"] = pipeline.eval_step(state, batch, ema=number == 1)["loss"]
+            prompt, length = batch["tokens"][:, :2], 4 + 2 * number
+            found[f"text {number}"] = pipeline.apply_model(state, LanguageModel.generate, prompt, length)
+    return found
+
+
+def check_bf16(group):
+    """Rounding depends on how a batch is cut, so the comparison is with as many unsharded processes."""
+    grads = {}
+    for shard in (True, False):
+        state = first_state(Case(shard_weights=shard), group, precision="bf16")
+        grads[shard], _ = pipeline.compute_grads(state, batch_of(0, CASES["branches"], group))
+    for name, grad in grads[False].items():
+        torch.testing.assert_close(
+            sharded.share_of(grads[True][name]), shards.own(grad, group.rank, group.size)
+        )
+
+
+def check_memory(group):
+    """A process holds its share of the state, and at most three blocks of weights at any time of a step."""
+    model = nn.Sequential(*(nn.Linear(12, 12, bias=False) for _ in range(10)))
+    model[3].requires_grad_(False)
+    task = pipeline.Task(model, lambda model, x: model(x).square().mean())
+    own = dataclasses.replace(group, shard_weights=True)
+    state = pipeline.init_state(task, optim.adam(0.1), ema_decay=0.5, parallel=own, donate=True)
+    held = [leaf.untyped_storage().nbytes() for leaf in pytree.tree_leaves(state) if leaf.ndim]
+    assert held == [12 * 12 * 4 // group.size] * (10 + 3 * 9)
+    assert all(isinstance(param, sharded.Sharded) for param in model.parameters())
+
+    wholes, alive, make = [], [], shards.empty_wholes
+
+    def noting(*arguments):
+        made = make(*arguments)
+        wholes.extend(StorageWeakRef(whole.untyped_storage()) for whole in made)
+        alive.append(sum(not whole.expired() for whole in wholes))
+        return made
+
+    for precision in ("fp32", "fp32", "bf16"):  # From the second step on, the next block is fetched ahead.
+        wholes.clear()
+        state = state.replace(settings=dataclasses.replace(state.settings, precision=precision))
+        with mock.patch.object(shards, "empty_wholes", noting):
+            grads, _ = pipeline.compute_grads(state, torch.ones(2, 12))
+        # The last two blocks stay for the backward pass, which does not need the first.
+        assert len(wholes) == 10 + 7
+        assert {grad.share.shape for grad in grads.values()} == {(12 // group.size, 12)}
+    assert max(alive) == 3
+
+
+def check_overlap(group):
+    """Unsharded, all buckets but the last are on their way before the first layer has its gradient."""
+    model, events, start = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8))), [], parallel.start
+
+    def loss(model, x):
+        x = model[0](x)
+        x.register_hook(lambda _: events.append("first layer"))
+        return model[1:](x).sum()
+
+    state = pipeline.init_state(pipeline.Task(model, loss), SGD, parallel=group)
+    with (
+        mock.patch("pipeline.core.overlap._SMALLEST_BUCKET", 1),
+        mock.patch.object(parallel, "start", lambda ts, how: events.append(how) or start(ts, how)),
+    ):
+        pipeline.compute_grads(state, torch.ones(2, 4))
+    assert events[:5] == ["all_reduce"] * 3 + ["first layer", "all_reduce"]
+
+
+def check_tensors(group):
+    """A sharded tensor gives what the whole one gives."""
+    whole, other = torch.arange(20.0).view(5, 4), torch.arange(5.0)[:, None]
+    uses = [
+        lambda x: (x * other + other.T[:, :4]).relu().to(torch.float64),
+        lambda x: x[:1].expand(5, 4) + x + torch.ones(2, 1, 1),
+        lambda x: torch.stack([x.norm(), x.max(), x.T.reshape(-1)[7], x.split(2)[1].sum()]),
+        lambda x: x.__setitem__((slice(1, 4), 2), -1.0) or x,
+        lambda x: torch._foreach_mul_([x, x.new_ones(1)], 2) and x,
+        lambda x: x.clone().copy_(x.flip(0)).sub_(x),
+        lambda x: torch.tensor(copy.deepcopy(x).tolist()),
+    ]
+    for use in uses:
+        assert torch.equal(use(sharded.split(whole, group)), use(whole.clone()))
+    with pytest.raises(pipeline.InputError, match="cannot be pickled"):
+        pickle.dumps(sharded.split(whole, group))
+    state = first_state(CASES["plain"], group)
+    again = pipeline.shard_state(pipeline.gather_state(state))
+    assert again.settings == state.settings
+    assert_same(pytree.tree_leaves(again), pytree.tree_leaves(state))
+
+
+def check_refusals(group):
+    """Every process gets an error at once, and can go on afterwards."""
+    state, batch = first_state(CASES["plain"], group), batch_of(0, CASES["plain"], group)
+
+    def failing(model, batch):
+        if group.is_main:
+            raise KeyError("of this process alone")
+        return loss_fn(model, batch)
+
+    with pytest.raises(pipeline.RunError, match=r"pipeline\.evaluating"):
+        (pipeline.eval_step if group.is_main else pipeline.train_step)(state, batch)
+    with (
+        pytest.raises(KeyError) if group.is_main else pytest.raises(pipeline.RunError, match="Rank 0 failed")
+    ):
+        pipeline.compute_grads(state, batch, loss_fn=failing)
+    with pytest.raises(pipeline.InputError, match=r"overwrites embed\.weight"):
+        pipeline.apply_model(state, lambda model: model.embed.weight.data[0].zero_())
+    x = torch.ones(1, WIDTH, requires_grad=True)
+    with pytest.raises(pipeline.InputError, match="after the call"):
+        pipeline.apply_model(state, lambda model: model.rare(x)).sum().backward()
+    with pytest.raises(pipeline.InputError, match="Muon is not known"):
+        first_state(Case(optim.muon(0.1)), group)
+
+
+def from_meta(group, folder):
+    """The weights of a Llama that was built on the meta device: drawn, and read from sharded safetensors."""
+    import transformers
+
+    config, found = transformers.AutoConfig.from_pretrained(folder), {}
+    for source in ("drawn", "read"):
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        if source == "read":
+            pipeline.load_weights(model, folder)
+        own = dataclasses.replace(group, shard_weights=True)
+        state = pipeline.init_state(pipeline.Task(model, loss_fn), SGD, parallel=own)
+        found[source] = pipeline.apply_model(
+            state, lambda model: model(torch.arange(5)[None]).logits.detach()
+        )
+    return found
+
+
+def run_all(folder, names):
+    group, _ = pipeline.init_distributed("cpu", timeout_seconds=300)
+    for check in (check_refusals, check_tensors, check_memory, check_overlap, check_bf16):
+        check(group)
+    results = {name: train(CASES[name], group) for name in names}
+    torch.save({**results, "evaluation": evaluate_unevenly(group)}, folder / f"{group.rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+def run_speech(folder, config):
+    group, _ = pipeline.init_distributed("cpu")
+    torch.save(from_meta(group, folder / "llama"), folder / f"{group.rank}.pt")
+    pipeline.train(config, folder / "together")
+    pipeline.predict(config, folder / "together", folder / "sounds")
+    launch.leave()

@@ -1,6 +1,7 @@
 """Gives values to the weights of a model that was built on the meta device."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -13,11 +14,22 @@ from pipeline.core.parallel import DataParallel
 from pipeline.core.sharded import Sharded, share_of
 
 _PROMISED = WeakTensorKeyDictionary()
+_RESTORED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 def promise(weight: Tensor, values: Tensor) -> None:
     """Notes the values, such as a mapped file's, that `fill` is to give a weight on the meta device."""
     _PROMISED[weight] = values
+
+
+def values_of(weight: Tensor) -> Tensor:
+    """The weight, or the values that it has been promised."""
+    return _PROMISED[weight].to(weight.dtype) if weight in _PROMISED else weight.detach()
+
+
+def expect_checkpoint(model: nn.Module) -> None:
+    """Notes that a checkpoint is about to be read, so that `fill` may leave weights without values."""
+    _RESTORED.add(model)
 
 
 def fill(
@@ -49,7 +61,8 @@ def fill(
         for name, weight in drawn.items():
             if now.get(name, weight) is not weight and not now[name].is_meta:
                 weight.copy_(now[name])
-        _require_drawn(drawn, empty, group)
+        if model not in _RESTORED:
+            _require_drawn(drawn, empty, group)
         for name in empty.keys() - drawn.keys():
             values = _PROMISED[empty[name]]
             share_of(real[name]).copy_(

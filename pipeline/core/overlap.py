@@ -53,8 +53,8 @@ class GradientSum:
             self._start_next()
         names = [name for bucket in self._buckets for name in bucket]
         last = [self._take(name) for name in self._buckets[-1]] if self._buckets else []
-        self._started.append(parallel.start([*last, *more], "all_reduce"))
-        sums = [tensor for wait in self._started for tensor in wait()]
+        final = parallel.sum_all([*last, *more])
+        sums = [*(tensor for wait in self._started for tensor in wait()), *final]
         by_name = dict(zip(names, sums, strict=False))
         return {name: by_name[name] for name in self._leaves}, sums[len(names) :]
 

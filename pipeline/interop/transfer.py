@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from pipeline.core import patterns
+from pipeline.core import filling, patterns
 from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Task
 from pipeline.interop import labels, layout, matching, states
@@ -59,6 +59,8 @@ def transfer(
 ) -> LoadReport:
     """Overwrites the model's weights, unless there is a mismatch that `exclude` does not name.
 
+    A weight on the meta device gets its values when a state is made, and then only this process's share.
+
     Args:
         is_pretrained: (name in `source.unstored`, the model's weight) -> whether the two are the same.
         option: What messages put before "exclude", "renames" and "part".
@@ -106,7 +108,10 @@ def transfer(
         raise InputError(f"{option}exclude leaves no weight to load from {source.title}.")
     with torch.no_grad():
         for name, value in values.items():
-            weights[name].copy_(value)
+            if weights[name].is_meta:
+                filling.promise(weights[name], value)
+            else:
+                weights[name].copy_(value)
     report.loaded.extend(values)
     report.notes.extend([f"Converted exactly from {', '.join(sorted(casts))}."] if casts else [])
     report.notes.extend(["Read in Flax's layout."] if found.flax else [])
@@ -150,6 +155,10 @@ def _value(
     """The weight's new value. Dtypes that it had to be converted from are added to `casts`."""
     rules = found.present(name)
     entries = [found.entries[rule.names[0]] for rule in rules]
+    if axes or entries[0] in source.unstored:
+        weight = filling.values_of(weight) if weight.is_meta else weight
+        if weight.is_meta:
+            raise _Misfit("it needs values of the model's own, and the model is on the meta device")
     if entries[0] in source.unstored:
         if not is_pretrained(entries[0], weight):
             raise _Misfit(_OTHER_BASE)
@@ -165,8 +174,8 @@ def _value(
         if cast is None or not states.same_bits(cast.to(value.dtype), value):
             raise _Misfit(f"{_dtype(value)} does not fit exactly in the model's {_dtype(weight)}")
         casts.add(_dtype(value))
-        value = cast
-    return labels.carried_over(weight, value, axes) if axes else value
+    # It keeps its dtype until it is copied, so that a mapped file's values take no memory before.
+    return labels.carried_over(weight, value.to(weight.dtype), axes) if axes else value
 
 
 def _joined(

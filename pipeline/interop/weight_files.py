@@ -34,6 +34,11 @@ _BESIDE_WEIGHTS = (
     "pathlib.PosixPath",
     "pathlib.WindowsPath",
 )
+_INDEX_SUFFIX = ".index.json"
+# What `save_pretrained` writes, in the order in which transformers looks for it.
+HUB_FILES = tuple(
+    name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX_SUFFIX)
+)
 _METADATA_KEY = "purestep"
 _MSGPACK_MAPS = (*range(0x81, 0x90), 0xDE, 0xDF)  # The first byte of a map that is not empty.
 
@@ -61,11 +66,13 @@ class Weights:
 
 
 def read(path: Path, part: str) -> Weights:
-    """The format is told by the content, whatever the file is called."""
+    """The format is told by the content, whatever the file is called. Only an index is told by its name."""
     with path.open("rb") as file:
         start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the weights. Fetch them with `git lfs pull`.")
+    if path.name.endswith(_INDEX_SUFFIX):
+        return _read_shards(path, part)
     if start[8:9] == b"{" and not start.startswith(b"PK\x03\x04"):
         if part:
             raise InputError(f"{path} is a safetensors file, which has no part {part!r}. Leave the part out.")
@@ -161,6 +168,29 @@ def _read_safetensors(path: Path) -> Weights:
         raise InputError(
             f"{path} is a damaged safetensors file: {error}. Copy or download it again."
         ) from error
+
+
+def _read_shards(index: Path, part: str) -> Weights:
+    """Hugging Face's sharded weights: files beside an index, whose `weight_map` names each weight's file."""
+    try:
+        files = dict(json.loads(index.read_bytes())["weight_map"])
+        paths = {file: index.with_name(file) for file in files.values()}  # This refuses other folders.
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError(
+            f"{index} is damaged: it needs a weight_map from names to the files beside it."
+        ) from None
+    if absent := [file for file, path in paths.items() if not path.is_file() or file.endswith(_INDEX_SUFFIX)]:
+        raise InputError(
+            f"{index} names {listed(absent)}, which {index.parent} lacks. Download all the files."
+        )
+    held = {file: read(path, part).tensors for file, path in paths.items()}
+    if lost := [f"{name} in {file}" for name, file in files.items() if name not in held[file]]:
+        raise InputError(f"{index} expects {listed(lost, limit=4)}. Are its files from different saves?")
+    if unnamed := [name for tensors in held.values() for name in tensors if name not in files]:
+        raise InputError(
+            f"{index} does not name {listed(unnamed, limit=4)}. Are its files from different saves?"
+        )
+    return Weights(str(index), {name: held[file][name] for name, file in files.items()})
 
 
 def _read_msgpack(path: Path) -> Any:

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from pipeline import atomic
 from pipeline.core.errors import InputError
+from pipeline.core.sharding import evaluating
 from pipeline.core.state import TrainState
 from pipeline.core.task import Request, Task
 from pipeline.run.config.paths import PathLike, local_path
@@ -55,12 +56,13 @@ def predict(
         if state.task.predict_fn is None or "predict" not in state.task.splits:
             raise InputError("To predict, the task needs a predict_fn and a split named 'predict'.")
         loading.prepare(state)
-        results = _results(context, state)
-        if context.group.is_main:
-            _write(results, state.task, folder)
-        else:
-            for _ in results:
-                pass
+        with evaluating(state) as readable:
+            results = _results(context, readable)
+            if context.group.is_main:
+                _write(results, state.task, folder)
+            else:
+                for _ in results:
+                    pass
     return folder / _FILE
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipeline.core import filling
 from pipeline.core.batch_plan import BatchPlan
 from pipeline.core.batches import map_tensors
 from pipeline.core.errors import InputError, listed
@@ -81,6 +82,7 @@ def replay(config: ConfigDict, workdir: Path) -> list[str]:
         optimizer = solver.optimizer_for(
             task, config, records.read_record(run)["horizon"], Calendar.of(config, task)
         )
+        filling.expect_checkpoint(task.model)
         state = storage.restore(
             folder, solver.first_state(config, task, optimizer, context.device, DataParallel())
         )

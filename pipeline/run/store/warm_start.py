@@ -30,9 +30,12 @@ def load_weights(
 ) -> LoadReport:
     """Overwrites the module's weights, as `config.init_from` does. Call it before `init_state`.
 
+    Weights on the meta device stay there until `init_state`, which reads each process's share of them.
+
     Args:
         model: Given a task, class-indexed rows are matched by label name.
-        path: A run directory, one of its checkpoints, an Orbax checkpoint, a safetensors or a .pth file.
+        path: A run directory, one of its checkpoints, an Orbax checkpoint, a safetensors or a .pth file,
+            or a folder that Hugging Face's `save_pretrained` wrote, in one file or in shards.
         exclude: Patterns of names, on either side, that are not loaded and may differ.
         renames: This model's module or weight -> its name in the source, such as {"head": "fc"}.
         part: Where in the source the weights are, such as "ema".

@@ -1,4 +1,4 @@
-"""Finds and reads the weights that a path names: a run, a checkpoint, an Orbax tree or a file."""
+"""Finds and reads the weights that a path names: a run, a checkpoint, another library's folder or a file."""
 
 import contextlib
 import dataclasses
@@ -24,7 +24,8 @@ def read_weights(path: Path, part: str) -> Weights:
         raise InputError(f"There are no weights at {path}: it does not exist.")
     path = _whole(path)
     if not _is_ours(path):
-        return _from_orbax(path, part)
+        saved = next((path / name for name in weight_files.HUB_FILES if (path / name).is_file()), None)
+        return weight_files.read(saved, part) if saved else _from_orbax(path, part)
     checkpoint = checkpoints.find(RunDir(path), "best") if _is_run(path) else checkpoints.read(path)
     if checkpoint is None:
         raise InputError(f"{path} has no good checkpoint yet.")
