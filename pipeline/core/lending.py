@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -213,6 +214,8 @@ def loan(state: TrainState, use: str, trained: Collection[str] = ()) -> Iterator
     with contextlib.ExitStack() as stack:
         # A GPU's backward pass would otherwise run on another thread, which does not see the lender.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        if "torch._dynamo" in sys.modules:  # A part under torch.compile would have the fetching compiled too.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         if tracer:
             tracer.lender = lender
         else:

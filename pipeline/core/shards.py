@@ -75,6 +75,7 @@ def _start_gather(shares: Sequence[Tensor], wholes: Sequence[Tensor], size: int)
         flat = shares[bucket[0]].new_empty(1, sum(widths))
         for n, room in zip(bucket, flat[0].split(widths), strict=True):
             room[: shares[n].numel()].copy_(shares[n].reshape(-1))
+        flat = _as_real(flat)
         tables.append(
             _all_to_all(flat.expand(size, -1).contiguous())
             if _prefers_all_to_all(flat)
@@ -84,7 +85,7 @@ def _start_gather(shares: Sequence[Tensor], wholes: Sequence[Tensor], size: int)
     def wait() -> list[Tensor]:
         for bucket in buckets:
             widths = [_width(wholes[n].shape, size) for n in bucket]
-            for n, rows in zip(bucket, COLLECTIVES.wait_tensor(tables.pop(0)).split(widths, 1), strict=True):
+            for n, rows in zip(bucket, _arrived(tables, wholes[bucket[0]]).split(widths, 1), strict=True):
                 whole = wholes[n]
                 if whole.ndim and len(whole) % size == 0:
                     by_rank = whole.unflatten(0, (size, len(whole) // size))
@@ -113,6 +114,7 @@ def start_sum(
             for rank in range(size) if whole is not None else ():
                 part = own(whole, rank, size)
                 rows[rank, : part.numel()].view(part.shape).copy_(part)
+        table = _as_real(table)
         tables.append(
             _all_to_all(table)
             if _prefers_all_to_all(table)
@@ -123,12 +125,22 @@ def start_sum(
         sums = {}
         for bucket in buckets:
             widths = [_width(shapes[n], size) for n in bucket]
-            for n, rows in zip(bucket, COLLECTIVES.wait_tensor(tables.pop(0)).split(widths, 1), strict=True):
+            for n, rows in zip(bucket, _arrived(tables, shares[bucket[0]]).split(widths, 1), strict=True):
                 first, *others = rows[:, : shares[n].numel()]
                 sums[n] = (sum(others, first) if others else first.clone()).view(shares[n].shape)
         return [sums[n] for n in range(len(shares))]
 
     return wait
+
+
+def _as_real(table: Tensor) -> Tensor:
+    return table.view(table.dtype.to_real()) if table.is_complex() else table
+
+
+def _arrived(tables: list[Tensor], like: Tensor) -> Tensor:
+    """Waits for the first of the tables, and takes it off the list so that its memory can go."""
+    table = COLLECTIVES.wait_tensor(tables.pop(0))
+    return table.view(like.dtype) if like.is_complex() else table
 
 
 def _width(shape: Sequence[int], size: int) -> int:
