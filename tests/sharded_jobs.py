@@ -279,8 +279,18 @@ def check_refusals(group):
         first_state(Case(optim.muon(0.1)), group)
 
 
+def save_llama(folder):
+    """Writes a tiny tied Llama in bfloat16 and in several files. Returns it in float32."""
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 10, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=WORDS, tie_word_embeddings=True, **sizes)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder, max_shard_size=600)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
 def from_meta(group, folder):
-    """The weights of a Llama that was built on the meta device: drawn, and read from sharded safetensors."""
+    """The logits of a Llama that was built on the meta device: drawn, and read from sharded safetensors."""
     import transformers
 
     config, found = transformers.AutoConfig.from_pretrained(folder), {}
@@ -306,9 +316,9 @@ def run_all(folder, names):
     torch.distributed.destroy_process_group()
 
 
-def run_speech(folder, config):
+def run_speech(folder, config, sounds):
     group, _ = pipeline.init_distributed("cpu")
     torch.save(from_meta(group, folder / "llama"), folder / f"{group.rank}.pt")
     pipeline.train(config, folder / "together")
-    pipeline.predict(config, folder / "together", folder / "sounds")
+    pipeline.predict(config, folder / "together", sounds)
     launch.leave()
