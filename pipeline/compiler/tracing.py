@@ -11,11 +11,8 @@ import torch._dynamo.config
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
-from pipeline.compiler import hidden_state
-from pipeline.compiler.cpu_dropout import use_cheap_masks
-from pipeline.compiler.cpu_pooling import keep_pooling_kernels
+from pipeline.compiler import codegen, hidden_state
 from pipeline.compiler.python_state import PythonState
 from pipeline.compiler.recurrent_ops import OpaqueRecurrence
 from pipeline.compiler.seeds import StreamTracer
@@ -28,7 +25,6 @@ Backend = Callable[[torch.fx.GraphModule, list[Tensor]], FlatFn]
 _ATEN = torch.ops.aten
 _TRACING_SEED = rng.derive_seed("tracing")  # No model would set this seed itself.
 _SHARED_LIMIT = 64
-_SMALL_WORK = 2**19  # Elements of the largest tensor, times the threads that could share it.
 _shared: OrderedDict[str, FlatFn] = OrderedDict()
 
 
@@ -118,24 +114,12 @@ def fx(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> FlatFn:
 
 def inductor(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> FlatFn:
     """Inductor's code for the graph. Equal graphs share it, such as those of trials that differ in rate."""
-    from torch._inductor import compile as compile_graph
-
     key = _fingerprint(graph, inputs)
     if key not in _shared:
-        with torch.no_grad():
-            options = {"cpp.threads": 1} if _too_small_to_share(graph) else {}
-            rewritten = keep_pooling_kernels(use_cheap_masks(graph))
-            _shared[key] = compile_graph(rewritten, [*inputs], options=options)
+        _shared[key] = codegen.compile_graph(graph, inputs)
         if len(_shared) > _SHARED_LIMIT:
             _shared.popitem(last=False)
     return _shared[key]
-
-
-def _too_small_to_share(graph: torch.fx.GraphModule) -> bool:
-    """Whether threads would cost the generated CPU kernels more, in waits and atomic sums, than they save."""
-    values = pytree.tree_leaves([node.meta.get("val") for node in graph.graph.nodes if node.users])
-    sizes = [value.numel() for value in values if isinstance(value, Tensor)]
-    return all(isinstance(size, int) and size * torch.get_num_threads() <= _SMALL_WORK for size in sizes)
 
 
 def shared_graph_count() -> int:
