@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from pipeline.core.state import TrainState
 from pipeline.core.task import Batch
 from pipeline.data import order, streams
-from pipeline.run.feed import loading
+from pipeline.run.feed import loading, tensor_splits
 from pipeline.run.feed.loading import Feed
 from pipeline.run.feed.workers import run_jobs
 
@@ -30,15 +30,20 @@ def evaluation_batches(
     Batch n goes to rank n mod size, so the batches are the same whatever the number of processes.
     """
     group, size = feed.plan.group, feed.eval_batch_size
+    plain = not (with_examples or state.task.collate_fn or state.task.eval_collate_fn)
+    gather = tensor_splits.gather_fn(split) if plain else None
 
     def pack(number: int, examples: list[Any]) -> EvalBatch | None:
         if not examples:
             return None
         return EvalBatch(number, examples if with_examples else [], loading.collate(state.task, examples))
 
+    @order.generators_kept()
     def read(turn: int) -> EvalBatch | None:
         number = turn * group.size + group.rank
         indices = range(number * size, min((number + 1) * size, len(split)))
+        if gather and indices:
+            return EvalBatch(number, [], gather(indices))
         return pack(number, [loading.read_example(split, index) for index in indices])
 
     def stream() -> Generator[EvalBatch | None, None, None]:

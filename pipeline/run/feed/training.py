@@ -15,7 +15,7 @@ from pipeline.core.rng import derive_seed
 from pipeline.core.state import TrainState
 from pipeline.core.task import Batch, Task
 from pipeline.data import digests, order
-from pipeline.run.feed import loading
+from pipeline.run.feed import loading, tensor_splits
 from pipeline.run.feed.loading import Feed
 from pipeline.run.feed.streams import Position, Stream
 from pipeline.run.feed.workers import run_jobs
@@ -92,7 +92,14 @@ def sampled_parts(
     split, ranges, batch_size = task.splits["train"], feed.plan.own_ranges, feed.plan.batch_size
     sampling = order.Order(len(split), batch_size, feed.seed, task.sizes, task.sample_weights)
     sizes = task.sizes if loading.asks_for(task.collate_fn, "sizes") else None
+    gather = None if task.collate_fn else tensor_splits.gather_fn(split)
 
+    def read_rows(number: int) -> list[Batch]:
+        assert gather is not None
+        indices = sampling.batch(number)
+        return [gather(indices[start:stop]) for start, stop in ranges]
+
+    @order.generators_kept()
     def read(number: int) -> list[Batch]:
         indices, parts = sampling.batch(number), []
         more = {} if sizes is None else {"sizes": [sizes[index] for index in indices]}
@@ -104,7 +111,7 @@ def sampled_parts(
             parts.append(loading.collate(task, examples, training=True, **more))
         return parts
 
-    return run_jobs(read, numbers, feed.num_workers, pin)
+    return run_jobs(read_rows if gather else read, numbers, feed.num_workers, pin)
 
 
 def stream_shares(stream: Any, processes: int) -> int:

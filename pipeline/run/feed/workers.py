@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from pipeline.core.errors import InputError
 from pipeline.core.raw import raw_bytes
-from pipeline.data import order
 from pipeline.run.processes import signals
 
 _MAX_COPIED_BYTES = 2**16
@@ -23,6 +22,8 @@ def run_jobs(
 ) -> Generator[Any, None, None]:
     """`fn(number)` for each number."""
     workers = min(workers, len(numbers))
+    if not (workers or pin):
+        return (fn(number) for number in numbers)
     return read_all(_Jobs(fn), workers, sampler=numbers, pin_memory=pin, generator=torch.Generator())
 
 
@@ -63,8 +64,7 @@ class _Jobs(Dataset[Any]):
 
     def __getitem__(self, number: int) -> Any:
         try:
-            with order.generators_kept():
-                return self.fn(number)
+            return self.fn(number)
         except InputError as error:
             return InputError(str(error))
 

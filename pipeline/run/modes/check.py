@@ -76,6 +76,7 @@ def _read_all(task: Task, split: Any, workers: int) -> list[str]:
         log.info("A stream may have no end: reading at most %d of its examples.", _STREAM_LIMIT)
         return ["" for _ in zip(range(_STREAM_LIMIT), streams.fresh(split), strict=False)]
 
+    @order.generators_kept()
     def read(index: int) -> str:
         try:
             loading.collate(task, [loading.read_example(split, index)])
