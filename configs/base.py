@@ -122,6 +122,8 @@ def get_config() -> ConfigDict:
     log.progress = True
     log.verbosity = "info"
     log.pictures = 4
+    log.pictures_every_minutes = 1.0
+    log.flops = True
     log.wandb_project = ""
     log.profile_steps = 0
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from absl import app, flags, logging
 
 from pipeline import configs
+from pipeline.core import collector
 from pipeline.core.errors import InputError, RunError, did_you_mean
 from pipeline.run.config.paths import local_path
 from pipeline.run.processes import signals
@@ -198,9 +199,10 @@ def write_template(path: Path) -> None:
 def execute(command: Command) -> None:
     if command.mode == "new" and command.output:
         return write_template(command.output)
-    from pipeline.run.config import config_files, identity
-    from pipeline.run.modes import check, evaluate, export, find_lr, predict, replay, train
-    from pipeline.run.processes import launch
+    with collector.paused():
+        from pipeline.run.config import config_files, identity
+        from pipeline.run.modes import check, evaluate, export, find_lr, predict, replay, train
+        from pipeline.run.processes import launch
 
     config, workdir = resolve_config(command), command.workdir
     name = config_files.config_name(command.config) if command.config else "run"

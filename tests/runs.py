@@ -22,7 +22,14 @@ from tests import toy
 ROOT = Path(__file__).resolve().parents[1]
 TOY = f"--config={ROOT / 'tests' / 'toy.py'}"
 EVERY_STEP = {"train.log_every": 1, "train.steps": 6, "data.val": "none"}
-TIMED = ("examples_per_second", "data_wait", "peak_memory_mb", "eta_seconds", "total_seconds")
+TIMED = (
+    "examples_per_second",
+    "flops_per_second",
+    "data_wait",
+    "peak_memory_mb",
+    "eta_seconds",
+    "total_seconds",
+)
 
 # Forking from a server that has imported the libraries saves several seconds a process.
 _forks = multiprocessing.get_context("forkserver")

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from pipeline.compiler import cuda_graph
+from pipeline.compiler import cuda_graph, flops
 from pipeline.compiler.flat_tree import Field, FlatTree, describe, key_order, state_leaves
 from pipeline.compiler.unread import WasRead
-from pipeline.core import modes, precision, rng, unfreezing
+from pipeline.core import collector, modes, precision, rng, unfreezing
 from pipeline.core.binding import weight_aliases
 from pipeline.core.state import TrainState
 from pipeline.core.steps import eval_step, in_place_form
@@ -55,7 +55,8 @@ def jit(
     if donate and fn is eval_step:
         raise ValueError("eval_step returns no state, so it cannot consume one. Leave out donate=True.")
     if compile and isinstance(backend, str):
-        from pipeline.compiler.tracing import BACKENDS
+        with collector.paused():
+            from pipeline.compiler.tracing import BACKENDS
 
         if backend not in BACKENDS:
             raise ValueError(f"backend must be one of {', '.join(BACKENDS)} or a function, not {backend!r}.")
@@ -87,6 +88,8 @@ class Jitted:
         self._warned_of_shapes = False
         self.fallback: str | None = None
         """Why the step runs uncompiled, if compiling was asked for and failed."""
+        self.graph_flops: int | None = None
+        """The arithmetic of the graph that served the last call, if one did."""
 
     @property
     def compiles(self) -> bool:
@@ -143,6 +146,7 @@ class Jitted:
         return owned.replace(step=state.step + 1), metrics
 
     def _run(self, fn: Callable[..., Any], state: TrainState, args: Any, kwargs: Any) -> Any:
+        self.graph_flops = None
         if not self.compiles or modes.is_tracing() or modes.is_transformed():
             return fn(state, *args, **kwargs)
         state_tensors, inputs = state_leaves(state), FlatTree((args, kwargs))
@@ -182,7 +186,7 @@ class Jitted:
                 return graph
             reads: set[int] = set()
             try:
-                with state.seeded("compile"), _python_random_kept():
+                with state.seeded("compile"), _python_random_kept(), collector.paused():
                     self._graphs[key] = self._compile(fn, state, inputs, unread, reads)
                 return self._graphs[key]
             except Exception as error:
@@ -238,6 +242,7 @@ class Jitted:
         )
         graph = tracing.trace(flat_fn, examples, around)
         seed_parts, rebuild = seeds.seed_parts(graph.meta.pop("streams")), outputs[0].rebuild
+        arithmetic = flops.of_graph(graph)
         run = (
             self._replaying_runner(graph, examples)
             if replays
@@ -247,6 +252,7 @@ class Jitted:
         self._traced_for.append((state.optimizer, state.settings))
 
         def call(state: TrainState, state_tensors: list[Tensor], inputs: FlatTree, args: Any) -> Any:
+            self.graph_flops = arithmetic
             if seed_parts is None:
                 seeded = state.seeded("train")
             else:

@@ -221,7 +221,14 @@ def test_logs(tmp_path):
     first = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[0])
     assert set(first) == {
         *("step", "split", "loss", "fit", "all", "lr", "weight_decay", "grad_norm", "skipped_steps", "epoch"),
-        *("examples_per_second", "data_wait", "peak_memory_mb", "eta_seconds", "total_seconds"),
+        *(
+            "examples_per_second",
+            "flops_per_second",
+            "data_wait",
+            "peak_memory_mb",
+            "eta_seconds",
+            "total_seconds",
+        ),
     }
     each = column(tmp_path / "fine", "train", "loss")
     assert first["loss"] == pytest.approx(sum(each[:2]) / 2)

@@ -95,6 +95,8 @@ SHARED: keys.Table = (
     Keys("data.root data.format data.train data.val data.test data.detections", effect=Effect.NONE),
     Keys("data.root data.detections data.cache_dir checkpoint.resume_from", is_path=True),
     Keys("checkpoint.accept_changed_data", before=False),
+    Keys("log.pictures_every_minutes", at_least(0), before=0.0),
+    Keys("log.flops", before=False),
     Keys("checkpoint.mirror", before=""),
     Keys("parallel.shard_weights", effect=Effect.NONE, before=False),
     Keys("find_lr.start find_lr.stop", POSITIVE),

@@ -142,8 +142,10 @@ class ProgressBar:
             self._bar.update(self._task, completed=step)
 
     def report(self, step: int, row: Mapping[str, float]) -> None:
+        arithmetic = f"{row['flops_per_second'] / 1e9:,.1f} GFLOP/s  " if "flops_per_second" in row else ""
         text = (
             f"loss {number(row['loss'])}  lr {row['lr']:.2g}  {row['examples_per_second']:,.0f} ex/s  "
+            f"{arithmetic}"
             f"ETA {duration(row['eta_seconds'])}  {row['peak_memory_mb']:,.0f} MB"
         )
         text += f"  {row['skipped_steps']:.0f} skipped" if row["skipped_steps"] else ""

@@ -1,20 +1,25 @@
-"""Estimates whether compiling a step pays on a CPU. It times nothing, so one command always decides alike.
+"""Estimates whether compiling a step pays on a CPU.
 
-The constants are fitted to the seven models of docs/performance.md.
+It times nothing, so one command always decides alike, and gives the same bits. Both what compiling costs and
+what it saves are mostly Python's time for each operation, so their ratio changes little between machines.
+The constants come from the shipped tasks, and not from the user models of the benchmarks.
 """
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from pipeline.compiler import flops
+from pipeline.compiler.jit import roots_of
+from pipeline.compiler.python_state import PythonState
 from pipeline.core.gradients import compute_grads
 from pipeline.core.state import TrainState
 from pipeline.core.task import Batch
+from pipeline.data import order
 from pipeline.run.feed.loading import Feed
 from pipeline.run.feed.training import training_batches
 
@@ -22,7 +27,7 @@ from pipeline.run.feed.training import training_batches
 _SAVED_PER_OPERATION = 18e-6
 _LOST_PER_PADDED_ELEMENT = 1.5e-9
 _LOST_PER_CONVOLUTION_FLOP = 2e-12
-_COMPILING_PER_GRAPH, _COMPILING_PER_OPERATION = 25.0, 0.025
+_COMPILING_PER_RUN, _COMPILING_PER_GRAPH, _COMPILING_PER_OPERATION = 5.0, 4.0, 0.025
 
 FEWEST_STEPS = _COMPILING_PER_OPERATION / _SAVED_PER_OPERATION
 """No model repays its compilation sooner."""
@@ -31,48 +36,49 @@ _BATCHES_FOR_SHAPES, _BATCHES_FOR_WORK = 24, 8
 
 def steps_to_repay(state: TrainState, feed: Feed) -> float:
     """The length of run from which compiling is the faster route. Infinite if it never is."""
-    with _batches(state, feed, _BATCHES_FOR_SHAPES, bucketed=True) as batches:
+    with contextlib.closing(training_batches(state, feed, range(_BATCHES_FOR_SHAPES), bucketed=True)) as batches:
         graphs = len({tuple(getattr(leaf, "shape", ()) for leaf in pytree.tree_leaves(b)) for b in batches})
-    plain, padded = (_work(state, feed, bucketed) for bucketed in (False, True))
-    if not (plain and padded) or graphs > _BATCHES_FOR_SHAPES // 2:
+    if graphs > _BATCHES_FOR_SHAPES // 2:
+        return math.inf
+    count = _BATCHES_FOR_WORK if state.task.bucket_fn else 1
+    padded = _work(state, feed, count, bucketed=True)
+    plain = padded and (_work(state, feed, count, bucketed=False) if state.task.bucket_fn else padded)
+    if not (plain and padded):
         return math.inf
     saved = (
         _SAVED_PER_OPERATION * padded.operations
         - _LOST_PER_PADDED_ELEMENT * (padded.elements - plain.elements)
         - _LOST_PER_CONVOLUTION_FLOP * padded.convolution_flops
-    ) / _BATCHES_FOR_WORK
-    per_graph = _COMPILING_PER_GRAPH + _COMPILING_PER_OPERATION * padded.operations / _BATCHES_FOR_WORK
-    return graphs * per_graph / saved if saved > 0 else math.inf
+    ) / count
+    per_graph = _COMPILING_PER_GRAPH + _COMPILING_PER_OPERATION * padded.operations / count
+    return (_COMPILING_PER_RUN + graphs * per_graph) / saved if saved > 0 else math.inf
 
 
-class _Work(TorchDispatchMode):
+class _Work(flops.Counter):
     """Counts the operations that compute something, their results' elements, and convolutions' arithmetic."""
 
     operations = elements = convolution_flops = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not func.is_view:
+    def note(self, func: Any, args: Sequence[Any], result: Any) -> None:
+        if not getattr(func, "is_view", False):
             self.operations += 1
             self.elements += sum(leaf.numel() for leaf in pytree.tree_leaves(result) if torch.is_tensor(leaf))
-        if func is torch.ops.aten.convolution.default:  # The backward pass does twice as much again.
-            self.convolution_flops += 3 * 2 * result.numel() * math.prod(args[1].shape[1:])
-        return result
+        if "convolution" in func.__name__:
+            self.convolution_flops += flops.of_call(func, args, result)
 
 
-def _work(state: TrainState, feed: Feed, bucketed: bool) -> _Work | None:
+def _work(state: TrainState, feed: Feed, count: int, bucketed: bool) -> _Work | None:
     work = _Work()
-    with _batches(state, feed, _BATCHES_FOR_WORK, bucketed) as batches:
-        for batch in batches:
-            try:
-                with work:
-                    (state.task.step_fn or compute_grads)(state, batch)
-            except Exception:  # It could not be traced either. A fault of its own shows in the first step.
-                return None
-    return work
+    with contextlib.closing(training_batches(state, feed, range(count), bucketed=bucketed)) as batches:
+        return work if all(_try_step(state, batch, work) for batch in batches) else None
 
 
-def _batches(
-    state: TrainState, feed: Feed, count: int, bucketed: bool
-) -> contextlib.AbstractContextManager[Iterator[Batch]]:
-    return contextlib.closing(training_batches(state, feed, range(count), bucketed=bucketed))
+def _try_step(state: TrainState, batch: Batch, work: _Work) -> bool:
+    """Runs the step and leaves no trace, not even in a counter or an iterator that the model keeps."""
+    step = state.task.step_fn or compute_grads
+    try:
+        with PythonState(roots_of(step, state)).restored_afterwards(), order.generators_kept(), work:
+            step(state, batch)
+    except Exception:  # It could not be traced either. A fault of its own shows in the first step.
+        return False
+    return True

@@ -15,6 +15,7 @@ from pipeline.compiler.jit import Jitted
 from pipeline.core.guards import REASONS
 from pipeline.core.sharding import evaluating
 from pipeline.core.state import TrainState
+from pipeline.core.task import Scores
 from pipeline.data import order
 from pipeline.run.config.building import split_names
 from pipeline.run.feed.training import StoredPositions, TrainingBatches
@@ -23,7 +24,7 @@ from pipeline.run.logs.logbook import Logbook
 from pipeline.run.loop import hooks, pictures, report, scoring
 from pipeline.run.loop.divergence import DivergenceWatch
 from pipeline.run.loop.durations import Calendar
-from pipeline.run.loop.meters import Means, MetricBuffer, peak_memory_mb
+from pipeline.run.loop.meters import Arithmetic, Means, MetricBuffer, peak_memory_mb
 from pipeline.run.loop.monitor import Monitor, merit_of, monitored_split
 from pipeline.run.loop.profiling import StepProfiler
 from pipeline.run.loop.scoring import Scorer
@@ -45,6 +46,7 @@ class Progress:
     monitor: Monitor = field(default_factory=Monitor)
     since_log: Means = field(default_factory=Means)
     since_epoch: Means = field(default_factory=Means)
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
     evaluated_step: int = 0
     stop_reason: str = ""
     log_rows: int = 0
@@ -52,7 +54,7 @@ class Progress:
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Progress":
-        parts = {"monitor": Monitor, "since_log": Means, "since_epoch": Means}
+        parts = {"monitor": Monitor, "since_log": Means, "since_epoch": Means, "arithmetic": Arithmetic}
         return cls(**{key: parts[key](**value) if key in parts else value for key, value in values.items()})
 
 
@@ -106,6 +108,9 @@ class Loop:
         now = time.monotonic()
         self.started, self.saved_at = now - progress.seconds, now
         self.rate_step, self.rate_start, self.waited = self.step, now, 0.0
+        self.shown_at = -math.inf
+        self.best_scores: tuple[int, Mapping[str, dict[str, Scores]]] = (-1, {})
+        """A step and its validation scores, which the end of the run need not compute again."""
 
     def run(self, step_fn: Jitted, positions: StoredPositions) -> TrainState:
         plan, config, guard, feed = self.plan, self.config, self.config.guard, self.scorer.feed
@@ -150,7 +155,9 @@ class Loop:
         self.waited += time.monotonic() - start
         # The step seeds torch itself. This is for a loss that draws from NumPy or `random`, as mixup may.
         order.seed_generators("step", self.scorer.feed.seed, self.step, self.group.rank)
-        self.state, metrics = watch.step(step_fn, self.state, batch, self.step)
+        counting = self.progress.arithmetic.observing(step_fn, self.step + 1)
+        with counting if self.config.log.flops else contextlib.nullcontext():
+            self.state, metrics = watch.step(step_fn, self.state, batch, self.step)
         self.step, self.merit = self.step + 1, None
         self.metrics.append(metrics)
         self.state = hooks.run_due(self.state, self.step, step_fn, self.plan.run, self.logbook)
@@ -161,12 +168,15 @@ class Loop:
         self.metrics.read()
         now, counters = time.monotonic(), {name: int(count) for name, count in self.state.counters.items()}
         seconds_per_step = (now - self.rate_start) / (self.step - self.rate_step)
+        counted = self.progress.arithmetic
+        flops = self.group.size * counted.total / max(counted.steps, 1)
         row = {
             **self.progress.since_log.take(),
             "epoch": float(self.plan.calendar.epochs(self.step)),
             "skipped_steps": counters["skipped"],
             **{f"skipped_{reason}": counters[reason] for reason in REASONS if counters[reason]},
             "examples_per_second": self.config.data.batch_size / seconds_per_step,
+            **({"flops_per_second": flops / seconds_per_step} if counted.steps else {}),
             "data_wait": self.waited / (now - self.rate_start),
             "peak_memory_mb": peak_memory_mb(self.state.device),
             "eta_seconds": seconds_per_step * (self.plan.total_steps - self.step),
@@ -200,16 +210,25 @@ class Loop:
             log.info("step %d  %s: %s", self.step, split, text)
             if self.logbook:
                 self.logbook.scalars(self.step, split, metrics)
-        if names and task.predict_fn:
-            with evaluating(self.state) as state:
-                self.show_samples(state, task.splits[names[0]])
         if monitored := monitored_split(config, task):
             self.update_monitor(results[monitored][config.monitor.metric])
         self.progress.evaluated_step = self.step
         ended = self.step >= self.plan.total_steps or self.progress.stop_reason
+        if names and task.predict_fn and self.samples_due(bool(ended)):
+            with evaluating(self.state) as state:
+                self.show_samples(state, task.splits[names[0]])
+        if self.progress.monitor.best_step in (None, self.step):
+            self.best_scores = self.step, scores
         if ended or self.step in (self.progress.monitor.best_step, self.saved_step):
             self.save()
         self.rate_start += time.monotonic() - start
+
+    def samples_due(self, ended: bool) -> bool:
+        """The first and the last evaluation show samples, and those between only now and then."""
+        now, minutes = time.monotonic(), self.config.log.pictures_every_minutes
+        [due] = exchange.any_of(self.group, ended or now - self.shown_at >= 60 * minutes)
+        self.shown_at = now if due else self.shown_at
+        return due
 
     def show_samples(self, state: TrainState, split: Any) -> None:
         task = state.task

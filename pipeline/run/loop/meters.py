@@ -1,13 +1,17 @@
 """Means of the steps' metrics, read from the device only when they are logged."""
 
+import contextlib
 import math
 import resource
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+
+from pipeline.compiler import flops
+from pipeline.compiler.jit import Jitted
 
 _LATEST = ("lr", "weight_decay", "loss_scale")
 _MAX_UNREAD = 256
@@ -59,6 +63,23 @@ class MetricBuffer:
             for sink in self._sinks:
                 sink.add(row)
         self._steps = []
+
+
+@dataclass
+class Arithmetic:
+    """The mean of the steps' floating-point operations on this process. It is JSON, as `Means` is."""
+
+    total: int = 0
+    steps: int = 0
+
+    @contextlib.contextmanager
+    def observing(self, step_fn: Jitted, number: int) -> Iterator[None]:
+        """A graph knows its own. Counting an uncompiled step slows it, so only steps 1, 2, 4, 8... are."""
+        counter = flops.Counter() if number.bit_count() == 1 and not step_fn.compiles else None
+        with counter or contextlib.nullcontext():
+            yield
+        if (counted := counter.flops if counter else step_fn.graph_flops) is not None:
+            self.total, self.steps = self.total + counted, self.steps + 1
 
 
 def peak_memory_mb(device: torch.device) -> float:

@@ -54,14 +54,18 @@ class Scorer:
         with_baselines: bool = False,
         quick: bool = False,
         first_batch_only: bool = False,
+        known: Mapping[str, Scores] | None = None,
     ) -> dict[str, Scores]:
         """A split's scores by contender: `MODEL`, "raw" or "ema" with `both_weights`, and the baselines.
 
-        All processes call it, and all get the same result.
+        All processes call it, and all get the same result. The contenders in `known` are not scored again.
         """
         with evaluating(state) as readable:
             contenders = self._contenders(readable, with_baselines, quick)
-            return self._score(readable, name, contenders, first_batch_only)
+            scores = dict(known or {})
+            if missing := {who: how for who, how in contenders.items() if who not in scores}:
+                scores |= self._score(readable, name, missing, first_batch_only)
+            return scores
 
     def _score(
         self,

@@ -20,7 +20,7 @@ from pipeline.run.logs import console, writers
 from pipeline.run.logs.logbook import Logbook
 from pipeline.run.loop import allocator, compiling, monitor, report, scoring, solver
 from pipeline.run.loop.durations import Calendar
-from pipeline.run.loop.loop import Loop, OnEvaluation, Outputs, Plan, Progress
+from pipeline.run.loop.loop import Loop, OnEvaluation, Outputs, Plan
 from pipeline.run.modes import starting
 from pipeline.run.modes.context import Context, run_context
 from pipeline.run.modes.starting import Start
@@ -90,9 +90,8 @@ def train(
         step_fn = compiling.donating_step(compiles, task.step_fn, config.cuda_graphs)
         loop = Loop(plan, context.scorer, start.state, start.progress, outputs, on_evaluation)
         with allocator.keeping_freed_memory():
-            state = loop.run(step_fn, start.stream_positions)
-
-        _score_best(context, state, run, start.progress, outputs, val_only)
+            loop.run(step_fn, start.stream_positions)
+            _score_best(context, loop, outputs, val_only)
         return _conclude(context, run)
 
 
@@ -216,16 +215,9 @@ def _announce(context: Context, start: Start, plan: Plan, horizon: int, compiles
         log.warning("The rate's schedule still ends at step %d. To stretch it, set optim.horizon.", horizon)
 
 
-def _score_best(
-    context: Context,
-    state: TrainState,
-    run: RunDir,
-    progress: Progress,
-    outputs: Outputs | None,
-    val_only: bool,
-) -> None:
+def _score_best(context: Context, loop: Loop, outputs: Outputs | None, val_only: bool) -> None:
     """Scores validation, and for the only time test, with the best checkpoint and the baselines."""
-    last_step = int(state.step)
+    state, run, progress, last_step = loop.state, loop.plan.run, loop.progress, loop.step
     ending = f"Stopped early: {progress.stop_reason}." if progress.stop_reason else "Finished."
     log.info("%s %d steps took %s.", ending, last_step, console.duration(progress.seconds))
     if progress.monitor.best_step not in (None, last_step):
@@ -233,7 +225,12 @@ def _score_best(
         state = storage.adopt(best.path, best.tensors, best.meta, like=state) if best else state
     names = building.split_names(state.task, "val")
     names += [] if val_only else building.split_names(state.task, "test")
-    scores = {name: context.scorer.score(state, name, with_baselines=not val_only) for name in names}
+    scored_step, scored = loop.best_scores
+    known = scored if scored_step == int(state.step) and not state.task.quick_eval_fn else {}
+    scores = {
+        name: context.scorer.score(state, name, with_baselines=not val_only, known=known.get(name))
+        for name in names
+    }
     if outputs:
         results = report.by_split(scores)
         for split in [split for split in results if split.startswith("test")]:
