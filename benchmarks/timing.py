@@ -1,9 +1,9 @@
-"""Interleaved timing within one process."""
+"""Interleaved timing within one process, and tables for the manual."""
 
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -32,5 +32,14 @@ def compare(routes: Mapping[str, Callable[[], object]], rounds: int, calls: int 
 
 
 def describe(device: torch.device) -> str:
-    load = os.getloadavg()[0]
-    return f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads, load {load:.1f}"
+    load, name = os.getloadavg()[0], torch.cuda.get_device_name(device) if device.type == "cuda" else device
+    return f"torch {torch.__version__}, {name}, {torch.get_num_threads()} threads, load {load:.1f}"
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Markdown. The first row is the head."""
+    return "\n".join([table_row(rows[0]), "|-" * len(rows[0]) + "|", *map(table_row, rows[1:])])
+
+
+def table_row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"

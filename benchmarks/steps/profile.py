@@ -1,6 +1,6 @@
-"""Where our step's time goes, by kind of operation, for a model of `benchmarks.peers`.
+"""Where our step's time goes, by kind of operation, for a model of the benchmarks.
 
-python -m benchmarks.profile_step --data=DATA --model=narrow [--compile]
+python -m benchmarks.steps.profile --data=DATA --model=narrow [--compile]
 """
 
 import re
@@ -8,13 +8,13 @@ import time
 from pathlib import Path
 
 import torch
-from absl import app, flags, logging
+from absl import app, flags
 
-from benchmarks.peers import ours, workloads
-from benchmarks.peers.workloads import MODELS, Workload
-from pipeline.run.loop import allocator
+from benchmarks.steps import ours
+from benchmarks.workloads import MODELS, Workload
+from pipeline.run.loop import allocator, compiling
 
-DATA = flags.DEFINE_string("data", None, "The folder that holds sgg/vrd and the rest.", required=True)
+DATA = flags.DEFINE_string("data", None, "The folder that holds sgg/vrd and the rest.")
 MODEL = flags.DEFINE_enum("model", "narrow", list(MODELS), "The model to profile.")
 COMPILE = flags.DEFINE_bool("compile", False, "Profiles the compiled step.")
 
@@ -30,12 +30,10 @@ KINDS = {
 
 
 def main(_arguments: list[str]) -> None:
-    logging.set_verbosity(logging.WARNING)
-    workload = Workload(MODELS[MODEL.value], Path(DATA.value).absolute(), (), rounds=1)
-    config = workload.config(COMPILE.value)
-    encoder = workloads.build(config)[1]
-    batches = workloads.load_batches(encoder, config, workload.model.batches, bucketed=COMPILE.value)
-    state, step = ours.start(workload, config, encoder)
+    workload = Workload(MODELS[MODEL.value], DATA.value and Path(DATA.value).absolute())
+    config = workload.config(("compile", "on" if COMPILE.value else "off"))
+    state, batches = ours.start(config, workload.model.batches)
+    step = compiling.donating_step(COMPILE.value)
     with allocator.keeping_freed_memory():
         for batch in batches:
             state, _ = step(state, batch)

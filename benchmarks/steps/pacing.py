@@ -25,9 +25,6 @@ class Round:
     cpu_seconds: float
     first_step_seconds: float
     """Of the route's very first step, with whatever it compiles."""
-    compiled: bool
-    """Whether Inductor met a new graph in this round, which then says nothing about speed."""
-    start_mb: float
     peak_mb: float
     loss: float
     """The mean; NaN if the route reports none."""
@@ -40,9 +37,9 @@ class Finished(BaseException):
 class Pacer:
     def __init__(self, connection: Connection, batches: int) -> None:
         self._connection, self._batches = connection, batches
-        self._ticks, self._graphs, self._first_step = 0, 0, 0.0
+        self._ticks, self._first_step = 0, 0.0
         self._losses: list[Any] = []
-        self._started = self._cpu_started = self._start_mb = 0.0
+        self._started = self._cpu_started = 0.0
         self.wait_for_device: Callable[[], object] = _wait_for_cuda
 
     def ready(self) -> None:
@@ -50,9 +47,7 @@ class Pacer:
         if not self._connection.recv():
             raise Finished
         _reset_peak()
-        self._start_mb = _peak_mb()
         self._losses.clear()
-        self._graphs = _graphs()
         self._started, self._cpu_started = time.perf_counter(), time.process_time()
 
     def tick(self) -> None:
@@ -66,17 +61,7 @@ class Pacer:
                 time.process_time() - self._cpu_started,
             )
             loss = sum(map(float, self._losses)) / len(self._losses) if self._losses else float("nan")
-            self._connection.send(
-                Round(
-                    seconds,
-                    cpu_seconds,
-                    self._first_step,
-                    _graphs() > self._graphs,
-                    self._start_mb,
-                    _peak_mb(),
-                    loss,
-                )
-            )
+            self._connection.send(Round(seconds, cpu_seconds, self._first_step, _peak_mb(), loss))
             self.ready()
         self._ticks += 1
 
@@ -155,12 +140,6 @@ def _serve(job: Job, connection: Connection) -> None:
     except Exception:
         connection.send(traceback.format_exc())
         connection.recv()
-
-
-def _graphs() -> int:
-    utilities = sys.modules.get("torch._dynamo.utils")
-    counts = utilities.counters["inductor"] if utilities else {}
-    return sum(counts.get(f"fxgraph_cache_{outcome}", 0) for outcome in ("hit", "miss", "bypass"))
 
 
 def _wait_for_cuda() -> None:

@@ -1,0 +1,1 @@
+"""The bare training step, on batches that are ready."""
