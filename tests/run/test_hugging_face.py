@@ -12,7 +12,8 @@ from torch import nn
 import pipeline
 from pipeline.configs.base import get_config
 from pipeline.interop import hub_folder, hub_weights
-from tests.runs import configured
+from pipeline.run.store import orbax_io
+from tests.runs import configured, last_tensors
 
 NAME = "someone/tiny"
 TOKENS = torch.arange(48).reshape(8, 6) % 7
@@ -90,6 +91,29 @@ def test_a_local_folder_is_no_origin(publish, tmp_path, monkeypatch):
     shutil.copytree(publish(0), NAME)
     model = base()
     assert not hub_weights.find(model, dict(model.named_parameters()))
+
+
+def test_a_run_stores_only_what_the_hub_lacks_and_outlives_a_new_commit(publish, tmp_path):
+    run, whole = tmp_path / "run", tmp_path / "whole"
+    pipeline.train(config_of(altered, steps=4), whole)
+    pipeline.train(config_of(altered), run)
+    trained = logits(pipeline.load(run, config_of(altered)))
+    stored = orbax_io.read(run / "frozen")[0]
+    assert list(stored) == ["frozen.base_model.model.model.layers.0.mlp.up_proj.weight"]
+
+    publish(1)
+    assert torch.equal(logits(pipeline.load(run, config_of(altered))), trained)
+    pipeline.train(config_of(altered, steps=4), run)
+    torch.testing.assert_close(last_tensors(run), last_tensors(whole), rtol=0, atol=0)
+
+    old = publish(0)
+    llama(2).save_pretrained(old, max_shard_size=1000)
+    with pytest.raises(pipeline.InputError, match="cache has other values"):
+        pipeline.load(run, config_of(altered))
+    publish(1)
+    shutil.rmtree(old)
+    with pytest.raises(pipeline.InputError, match=f"of {NAME}, at commit 0{{40}}"):
+        pipeline.load(run, config_of(altered))
 
 
 def test_an_exported_adapter_loads_in_transformers_and_peft(publish, tmp_path):

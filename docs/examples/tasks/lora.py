@@ -1,8 +1,10 @@
 """LoRA on a Hugging Face language model, from a stream of text files. It needs peft and datasets.
 
 python main.py --config=docs/examples/tasks/lora.py --config.data.train='T/*.txt' --config.data.val=V.txt
+python main.py --config=docs/examples/tasks/lora.py --mode=export --workdir=RUN --output=adapter
 """
 
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -50,8 +52,8 @@ def build_task(config: ConfigDict, request: pipeline.Request) -> pipeline.Task:
         count_fn=lambda batch: {"tokens": batch["attention_mask"][:, 1:].sum()},
         splits=splits,
         collate_fn=collate,
-        # Checkpoints then hold the adapter, and only the checksums of these.
-        pretrained=[name for name, weight in model.named_parameters() if not weight.requires_grad],
+        # A base from the hub is not stored anyway. One from a folder is, unless it is named here.
+        pretrained=["base_model"] if Path(config.model.name).is_dir() else [],
     )
 
 

@@ -29,9 +29,8 @@ from pipeline.run.loop.monitor import Monitor, merit_of, monitored_split
 from pipeline.run.loop.profiling import StepProfiler
 from pipeline.run.loop.scoring import Scorer
 from pipeline.run.processes import exchange, signals
-from pipeline.run.store import storage
-from pipeline.run.store.checkpoints import CheckpointWriter
 from pipeline.run.store.rundir import RunDir
+from pipeline.run.store.saving import CheckpointWriter
 
 log = logging.getLogger(__name__)
 
@@ -78,9 +77,9 @@ class Plan:
 
 @dataclass(frozen=True)
 class Outputs:
-    """What writes to the run directory. Only rank 0 has them."""
+    """What writes to the run directory. Only rank 0 has a logbook."""
 
-    logbook: Logbook
+    logbook: Logbook | None
     writer: CheckpointWriter
 
 
@@ -95,13 +94,12 @@ class Loop:
         scorer: Scorer,
         state: TrainState,
         progress: Progress,
-        outputs: Outputs | None,
+        outputs: Outputs,
         on_evaluation: OnEvaluation | None,
     ) -> None:
         self.plan, self.config, self.state, self.progress = plan, plan.config, state, progress
         self.scorer, self.on_evaluation, self.group = scorer, on_evaluation, state.settings.parallel
-        self.logbook = outputs.logbook if outputs else None
-        self.writer = outputs.writer if outputs else None
+        self.logbook, self.writer = outputs.logbook, outputs.writer
         self.step = self.saved_step = int(state.step)
         self.merit: float | None = None
         self.metrics = MetricBuffer(progress.since_log, progress.since_epoch)
@@ -161,8 +159,7 @@ class Loop:
         self.step, self.merit = self.step + 1, None
         self.metrics.append(metrics)
         self.state = hooks.run_due(self.state, self.step, step_fn, self.plan.run, self.logbook)
-        if self.writer:
-            self.writer.raise_if_failed()
+        self.writer.raise_if_failed()
 
     def log_training(self) -> dict[str, float]:
         self.metrics.read()
@@ -196,7 +193,7 @@ class Loop:
     def evaluate(self) -> None:
         """Scores the validation splits, acts on the monitored metric, and saves if the step must be kept."""
         config, task, start = self.config, self.state.task, time.monotonic()
-        if self.writer and config.data.num_workers:
+        if config.data.num_workers:
             self.writer.wait()  # Workers must not be forked while its thread holds locks.
         names = split_names(task, "val")
         try:
@@ -273,28 +270,25 @@ class Loop:
 
     def save(self) -> None:
         self.metrics.read()
-        if self.writer:
-            self.writer.wait()  # Before the copy, so that there is never more than one.
-        tensors, streams = storage.snapshot(self.state), self.batches.stream_positions()
-        if self.writer and self.logbook:
+        if self.logbook:
             self.logbook.flush()
             self.progress.log_rows, self.progress.seconds = self.logbook.rows, time.monotonic() - self.started
-            position = {"step": self.step, "epoch": float(self.plan.calendar.epochs(self.step))}
-            meta = {
-                "progress": dataclasses.asdict(self.progress),
-                "merit": self.merit,
-                "data_position": position,
-                "streams": streams,
-            }
-            self.writer.save(self.step, tensors, meta, self.progress.monitor.best_step)
+        meta = {
+            "progress": dataclasses.asdict(self.progress),
+            "merit": self.merit,
+            "data_position": {"step": self.step, "epoch": float(self.plan.calendar.epochs(self.step))},
+            "streams": self.batches.stream_positions(),
+        }
+        self.writer.save(self.state, meta, self.progress.monitor.best_step)
         self.saved_step, self.saved_at = self.step, time.monotonic()
 
     def interrupt(self) -> None:
         self.save_once()
         self.finish_writing()
         log.info("Saved step %d.", self.step)
+        exchange.on_main(self.group, self.writer.wait_for_mirror)
         raise signals.Interrupted
 
     def finish_writing(self) -> None:
         """All processes wait, or a launcher would end the writer when the first of them exits."""
-        exchange.on_main(self.group, lambda: self.writer.wait() if self.writer else None)
+        exchange.on_main(self.group, self.writer.wait)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
-from pipeline.core import state_tree
 from pipeline.core.errors import InputError, listed
 from pipeline.core.state import TrainState
 from pipeline.core.task import Request
@@ -14,7 +13,7 @@ from pipeline.run.config import identity
 from pipeline.run.config.paths import PathLike, local_path
 from pipeline.run.loop import solver
 from pipeline.run.modes.context import Context
-from pipeline.run.store import checkpoints, records, storage, warm_start
+from pipeline.run.store import checkpoints, records, warm_start
 from pipeline.run.store.rundir import RunDir
 
 log = logging.getLogger(__name__)
@@ -52,19 +51,18 @@ def open_state(context: Context, run: RunDir, which: str, request: Request) -> T
     if changes := identity.differences(records.read_record(run)["config"], config):
         log.info("These settings are not those of the run's training: %s.", listed(changes))
     assets = None if request.mode == "train" else records.read_assets(run)
-    checkpoint = checkpoints.find_together(run, which, context.group, set_aside=False)
-    if checkpoint is None:
+    checkpoints.require_choice(run, which)
+    if not run.steps():
         raise InputError(f"{run} has no good checkpoint yet.")
     task = context.build_task(dataclasses.replace(request, assets=assets))
     for note in task.notes:
         log.info("%s", note)
     like = solver.weights_only_state(config, task, context.device, context.group)
-    tensors, meta = storage.with_mutable_weights(checkpoint.path, checkpoint.tensors, checkpoint.meta, like)
-    stored = {name: tensor for name, tensor in tensors.items() if _is_weight(name)}
-    unused = {name: tensor for name, tensor in state_tree.named_tensors(like).items() if not _is_weight(name)}
-    state = state_tree.with_tensors(like, {**stored, **unused}, f"The checkpoint {checkpoint.path}")
-    log.info("Using %s", checkpoint.path)
-    return state.replace(frozen=storage.frozen_weights(checkpoint.path, tensors, meta, like.frozen))
+    state = checkpoints.find_weights(run, which, like)
+    if state is None:
+        raise InputError(f"{run} has no good checkpoint yet.")
+    log.info("Using %s", run.checkpoint(int(state.step)))
+    return state
 
 
 def open_initial_state(context: Context, request: Request) -> TrainState:
@@ -79,7 +77,3 @@ def open_initial_state(context: Context, request: Request) -> TrainState:
         log.info("%s", note)
     warm_start.warm_start(config, task, source)
     return solver.weights_only_state(config, task, context.device, context.group)
-
-
-def _is_weight(name: str) -> bool:
-    return name.partition(".")[0] in ("step", "rng", "params", "buffers", "ema")

@@ -20,7 +20,7 @@ from pipeline.run.feed.training import training_batches
 from pipeline.run.loop import solver
 from pipeline.run.loop.durations import Calendar
 from pipeline.run.modes.context import Context
-from pipeline.run.store import checkpoints, orbax_io, records, storage
+from pipeline.run.store import checkpoints, frozen, orbax_io, records, saving, storage
 from pipeline.run.store.rundir import RunDir
 
 
@@ -48,16 +48,16 @@ class ReopenedRun:
                 raise InputError(f"The checkpoints of {run} have changed since it was reopened.")
             if step <= self._last_step:
                 raise InputError(f"{run} is at step {self._last_step}, and this state only at step {step}.")
-            tensors, meta = orbax_io.read(run.checkpoint(self._last_step))
-            later = storage.snapshot(state)
+            meta = orbax_io.read_meta(run.checkpoint(self._last_step))
+            tensors, later = orbax_io.layout(meta), state_tree.named_tensors(state)
             stored = {name: tensor for name, tensor in later.items() if tensor.numel()}
             earlier = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
             state_tree.require_same_layout(stored, earlier, "The state", target="the run")
-            if storage.describe_frozen(state) != meta["frozen"]:
+            if frozen.describe(state) != meta["frozen"]:
                 raise InputError(f"The state has other frozen weights than {run}.")
             position = {"step": step, "epoch": float(self._calendar.epochs(step))}
-            writer = checkpoints.CheckpointWriter(run, 0, {}, {})
-            writer.save(step, later, {**meta, "merit": None, "data_position": position}, None)
+            writer = saving.CheckpointWriter(run, state.settings.parallel, 0, {}, {})
+            writer.save(state, {**meta, "merit": None, "data_position": position}, None)
             writer.close()
         self.state, self._last_step = state, step
 
@@ -85,6 +85,6 @@ def reopen(workdir: PathLike, config: ConfigDict | None = None) -> ReopenedRun:
     calendar = Calendar.of(config, task)
     optimizer = solver.optimizer_for(task, config, config.optim.horizon or record["horizon"], calendar)
     like = solver.first_state(config, task, optimizer, context.device, context.group)
-    state = storage.adopt(checkpoint.path, checkpoint.tensors, checkpoint.meta, like=like)
+    state = storage.read_state(checkpoint.path, like, in_place=True)
     loading.prepare(state)
     return ReopenedRun(state, run, context.feed, calendar, checkpoint.step)

@@ -3,12 +3,9 @@
 import logging
 import shutil
 from dataclasses import dataclass
-from typing import Any
 
-from torch import Tensor
 from torch.utils.data import IterableDataset
 
-from pipeline.core import patterns
 from pipeline.core.errors import InputError
 from pipeline.core.state import TrainState
 from pipeline.core.task import Task
@@ -19,9 +16,13 @@ from pipeline.run.loop.loop import Plan, Progress
 from pipeline.run.loop.monitor import Monitor
 from pipeline.run.modes.context import Context
 from pipeline.run.processes import exchange
-from pipeline.run.store import checkpoints, orbax_io, storage, warm_start
+from pipeline.run.store import checkpoints, downloading, saving, storage, warm_start
 from pipeline.run.store.checkpoints import Checkpoint
+from pipeline.run.store.frozen import Inventory, Reloadable
+from pipeline.run.store.peers import Peers
+from pipeline.run.store.records import Record
 from pipeline.run.store.rundir import RunDir
+from pipeline.run.store.uploading import Uploader
 
 log = logging.getLogger(__name__)
 
@@ -31,10 +32,7 @@ class Start:
     state: TrainState
     progress: Progress
     stream_positions: StoredPositions
-    frozen: dict[str, Any]
-    """A description of each frozen weight."""
-    frozen_to_store: dict[str, Tensor]
-    """Those that the task cannot load by name."""
+    frozen: Inventory
 
     @property
     def step(self) -> int:
@@ -43,22 +41,37 @@ class Start:
 
 def find_start(context: Context, task: Task, plan: Plan, horizon: int, resumes: bool) -> Start:
     config, group = context.config, context.group
-    checkpoint = checkpoints.find_together(plan.run, "last", group, set_aside=True) if resumes else None
-    weights = [*task.model.named_parameters(), *task.model.named_buffers()]
-    by_name = {name: orbax_io.describe(w) for name, w in weights if patterns.matches(name, task.pretrained)}
+    peers = Peers.of(group)
+    checkpoint = _last_good(plan.run, config.checkpoint.mirror, peers) if resumes else None
+    reloadable = peers.first(
+        lambda: Reloadable.of(task, search_hub=not checkpoint, overwritten=bool(config.init_from))
+    )
     if checkpoint is None:
         warm_start.warm_start(config, task)
     optimizer = solver.optimizer_for(task, config, horizon, plan.calendar)
     state, progress = solver.first_state(config, task, optimizer, context.device, group), Progress()
     if checkpoint:
-        state = storage.adopt(checkpoint.path, checkpoint.tensors, checkpoint.meta, like=state)
+        state = storage.read_state(checkpoint.path, state, in_place=True)
         progress = Progress.from_json(checkpoint.meta["progress"])
-    frozen = storage.describe_frozen(state)
-    to_store = {name: weight for name, weight in state.frozen.items() if by_name.get(name) != frozen[name]}
-    start = Start(state, progress, checkpoint.meta.get("streams", []) if checkpoint else [], frozen, to_store)
+    frozen = Inventory.of(state, reloadable, checkpoint.meta if checkpoint else None)
+    start = Start(state, progress, checkpoint.meta.get("streams", []) if checkpoint else [], frozen)
     if checkpoint:
+        if "frozen_folder" in checkpoint.meta and frozen.to_store:
+            saving.mend_frozen(plan.run, frozen.to_store, peers)
         progress.monitor = exchange.on_main(group, lambda: _take_stock(plan.run, checkpoint, start))
     return start
+
+
+def open_writer(
+    plan: Plan, start: Start, record: Record, uploader: Uploader | None
+) -> saving.CheckpointWriter:
+    """This process's writer. Rank 0 must have written config.json, which is the mirror's first upload."""
+    group, meta = start.state.settings.parallel, {**start.frozen.meta, "run": record}
+    keep = plan.config.checkpoint.keep
+    writer = saving.CheckpointWriter(plan.run, group, keep, meta, start.frozen.to_store, uploader)
+    if uploader:
+        uploader.wake()
+    return writer
 
 
 def only_results_left(run: RunDir, same_length: bool) -> bool:
@@ -89,12 +102,24 @@ def clear_earlier_start(run: RunDir, had_saved: bool) -> None:
         shutil.rmtree(run.frozen, ignore_errors=True)
 
 
+def _last_good(run: RunDir, mirror: str, peers: Peers) -> Checkpoint | None:
+    """If the directory's last checkpoint is damaged, the mirror may have a good copy of it."""
+    downloaded: list[int] = []
+    while True:
+        last = peers.first(run.steps)[-1:]
+        checkpoint = checkpoints.find(run, "last", peers, set_aside=True)
+        if not mirror or last == ([checkpoint.step] if checkpoint else []):
+            return checkpoint
+        step = peers.first(lambda: downloading.replace_damaged(run, mirror, downloaded))
+        if step is None:
+            return checkpoint
+        downloaded.append(step)
+
+
 def _take_stock(run: RunDir, checkpoint: Checkpoint, start: Start) -> Monitor:
-    """Reports what the directory has lost, mends what can be mended, and returns the monitor."""
+    """Reports what the directory has lost, and returns the monitor."""
     monitor = start.progress.monitor
     logbook.warn_of_lost_rows(run, start.progress.log_rows)
-    if "frozen_folder" in checkpoint.meta and start.frozen_to_store:
-        checkpoints.mend_frozen(run, start.frozen_to_store)
     if (trained := report.trained_steps(run) or 0) > start.step:
         log.warning(
             "%s had reached step %d, but its last good checkpoint is of step %d.", run, trained, start.step

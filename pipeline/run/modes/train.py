@@ -25,7 +25,7 @@ from pipeline.run.modes import starting
 from pipeline.run.modes.context import Context, run_context
 from pipeline.run.modes.starting import Start
 from pipeline.run.processes import exchange, signals
-from pipeline.run.store import checkpoints, claiming, json_files, records, storage
+from pipeline.run.store import checkpoints, claiming, json_files, records, uploading
 from pipeline.run.store.records import Record
 from pipeline.run.store.rundir import RunDir
 
@@ -66,6 +66,7 @@ def train(
         calendar = Calendar.of(config, task)
 
         run, data, previous = exchange.on_main(group, lambda: _claim(context, task, named, name, owned))
+        uploader = owned.enter_context(uploading.mirroring(run, config, group))
         plan = Plan(config, run, calendar, calendar.total_steps(config))
         if previous and exchange.on_main(group, lambda: _only_results_left(run, config, previous)):
             return _conclude(context, run)
@@ -76,22 +77,18 @@ def train(
             return _conclude(context, run)
         _try_scoring(context, start.state)
         compiles, auto = compiling.decide(start.state, config, context.feed, plan.total_steps, previous)
-        outputs = None
-        if group.is_main:
-            decisions = {
-                "data_id": data.id,
-                "data_digest": data.digest,
-                "horizon": horizon,
-                "compile_auto": auto,
-            }
-            outputs = _open_outputs(context, plan, start, records.new_record(config, **decisions), owned)
+        decisions = {"data_id": data.id, "data_digest": data.digest, "horizon": horizon, "compile_auto": auto}
+        record = records.new_record(config, **decisions)
+        logbook = _open_logbook(context, plan, start, record, owned) if group.is_main else None
+        outputs = Outputs(logbook, starting.open_writer(plan, start, record, uploader))
+        owned.callback(outputs.writer.close)
         _announce(context, start, plan, horizon, compiles)
 
         step_fn = compiling.donating_step(compiles, task.step_fn, config.cuda_graphs)
         loop = Loop(plan, context.scorer, start.state, start.progress, outputs, on_evaluation)
         with allocator.keeping_freed_memory():
             loop.run(step_fn, start.stream_positions)
-            _score_best(context, loop, outputs, val_only)
+            _score_best(context, loop, val_only)
         return _conclude(context, run)
 
 
@@ -174,9 +171,9 @@ def _try_scoring(context: Context, state: TrainState) -> None:
         monitor.require_metric(context.config.monitor.metric, list(trial[scoring.MODEL].metrics))
 
 
-def _open_outputs(
+def _open_logbook(
     context: Context, plan: Plan, start: Start, record: Record, owned: contextlib.ExitStack
-) -> Outputs:
+) -> Logbook:
     """The first writes to the directory."""
     run, task = plan.run, start.state.task
     context.log_to(run.log)
@@ -189,10 +186,7 @@ def _open_outputs(
         run, plan.config, task.writers, step=start.step, rows=start.progress.log_rows, redoes_step=redoes_step
     )
     owned.callback(logbook.close)
-    meta = {"frozen": start.frozen, "run": record}
-    writer = checkpoints.CheckpointWriter(run, plan.config.checkpoint.keep, meta, start.frozen_to_store)
-    owned.callback(writer.close)
-    return Outputs(logbook, writer)
+    return logbook
 
 
 def _announce(context: Context, start: Start, plan: Plan, horizon: int, compiles: bool) -> None:
@@ -215,14 +209,13 @@ def _announce(context: Context, start: Start, plan: Plan, horizon: int, compiles
         log.warning("The rate's schedule still ends at step %d. To stretch it, set optim.horizon.", horizon)
 
 
-def _score_best(context: Context, loop: Loop, outputs: Outputs | None, val_only: bool) -> None:
+def _score_best(context: Context, loop: Loop, val_only: bool) -> None:
     """Scores validation, and for the only time test, with the best checkpoint and the baselines."""
     state, run, progress, last_step = loop.state, loop.plan.run, loop.progress, loop.step
     ending = f"Stopped early: {progress.stop_reason}." if progress.stop_reason else "Finished."
     log.info("%s %d steps took %s.", ending, last_step, console.duration(progress.seconds))
     if progress.monitor.best_step not in (None, last_step):
-        best = checkpoints.find_together(run, "best", context.group, set_aside=True)
-        state = storage.adopt(best.path, best.tensors, best.meta, like=state) if best else state
+        state = checkpoints.find_weights(run, "best", state, set_aside=True) or state
     names = building.split_names(state.task, "val")
     names += [] if val_only else building.split_names(state.task, "test")
     scored_step, scored = loop.best_scores
@@ -231,12 +224,12 @@ def _score_best(context: Context, loop: Loop, outputs: Outputs | None, val_only:
         name: context.scorer.score(state, name, with_baselines=not val_only, known=known.get(name))
         for name in names
     }
-    if outputs:
+    if logbook := loop.logbook:
         results = report.by_split(scores)
         for split in [split for split in results if split.startswith("test")]:
-            outputs.logbook.scalars(last_step, split, {**results[split], "checkpoint": int(state.step)})
+            logbook.scalars(last_step, split, {**results[split], "checkpoint": int(state.step)})
         summary = {f"{split}/{name}": value for split, row in results.items() for name, value in row.items()}
-        outputs.logbook.summary(last_step, summary)
+        logbook.summary(last_step, summary)
         details = {"trained_steps": last_step, "seconds": progress.seconds, "units": state.task.units}
         report.write_results(run, int(state.step), scores, **details)
 

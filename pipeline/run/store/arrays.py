@@ -67,11 +67,13 @@ def write(tree: Path, parts: Mapping[str, Part], rank: int, size: int) -> dict[s
 
 def merge(tree: Path, ranks: Iterable[int]) -> None:
     """Makes rank 0's database refer to what these other ranks wrote. No array data is copied."""
-    batch = _open(tree).with_transaction(import_tensorstore().Transaction(atomic=True))
+    ts = import_tensorstore()
+    context = ts.Context()  # Only databases of one context can refer to each other's files.
+    batch = _open(tree, context).with_transaction(ts.Transaction(atomic=True))
     for rank in ranks:
         folder = _folder(tree, rank)
         (folder / "manifest.ocdbt").stat()  # TensorStore would take a missing database for an empty one.
-        _open(folder).experimental_copy_range_to(batch).result()
+        _open(folder, context).experimental_copy_range_to(batch).result()
     batch.transaction.commit_sync()
 
 
@@ -80,7 +82,9 @@ class Reader:
 
     def __init__(self, tree: Path) -> None:
         # The cache is for the tree of keys. The arrays are opened without one.
-        self._database = _open(tree, context={"cache_pool": {"total_bytes_limit": 2**26}})
+        self._database = _open(
+            tree, import_tensorstore().Context({"cache_pool": {"total_bytes_limit": 2**26}})
+        )
 
     def blocks(self, name: str, rows: slice | None) -> Iterator[Tensor]:
         """A range of rows, or the whole array, in order and one stored chunk at a time."""
@@ -101,9 +105,13 @@ def _folder(tree: Path, rank: int) -> Path:
     return tree / f"ocdbt.process_{rank}" if rank else tree
 
 
-def _open(folder: Path, **options: Any) -> Any:
+def _open(folder: Path, context: Any = None, **options: Any) -> Any:
     base = {"driver": "file", "path": f"{folder.resolve()}/"}
-    return import_tensorstore().KvStore.open({"driver": "ocdbt", "base": base, **options}).result()
+    return (
+        import_tensorstore()
+        .KvStore.open({"driver": "ocdbt", "base": base, **options}, context=context)
+        .result()
+    )
 
 
 def _chunk_rows(part: Part, size: int) -> int:

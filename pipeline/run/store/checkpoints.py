@@ -1,77 +1,107 @@
-"""A run's checkpoints/ folder: writing in the background, keeping, and finding a good one."""
+"""Finds a good checkpoint in a run's checkpoints/ folder."""
 
 import contextlib
+import functools
 import logging
-import shutil
-from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
-from pipeline import atomic
-from pipeline.core.errors import InputError, listed
-from pipeline.core.parallel import DataParallel
-from pipeline.run.processes import exchange
-from pipeline.run.store import arrays, orbax_io, storage
-from pipeline.run.store.orbax_io import DamagedCheckpointError
+from pipeline.core.errors import InputError, RunError, listed
+from pipeline.core.state import TrainState
+from pipeline.run.store import orbax_io, storage
+from pipeline.run.store.damage import DamagedCheckpointError
+from pipeline.run.store.peers import ALONE, Peers
 from pipeline.run.store.rundir import RunDir
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A checkpoint that has been read and has passed its checksums."""
+    """A checkpoint that has passed its checksums. None of its arrays is in memory."""
 
     path: Path
-    tensors: dict[str, Tensor]
     meta: dict[str, Any]
 
     @property
     def step(self) -> int:
         return self.meta["step"]
 
+    @functools.cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """Reads every array whole."""
+        return orbax_io.read(self.path)[0]
 
-def read(path: Path) -> Checkpoint:
-    return Checkpoint(path, *orbax_io.read(path))
+
+def read(path: Path, peers: Peers = ALONE) -> Checkpoint:
+    meta = peers.first(lambda: orbax_io.read_meta(path))
+    orbax_io.read_into(path, meta, {}, peers, check_others=True)
+    return Checkpoint(path, meta)
 
 
-def find(run: RunDir, which: str, *, set_aside: bool = False) -> Checkpoint | None:
+def find(run: RunDir, which: str, peers: Peers = ALONE, *, set_aside: bool = False) -> Checkpoint | None:
     """The "last" or "best" good checkpoint, or the one at a step. None if the run has none.
 
     A damaged one is named and passed over. Only the run's owner may `set_aside` such a one.
     """
+    return _first_good(run, which, peers, set_aside, lambda path: read(path, peers))
+
+
+def find_weights(run: RunDir, which: str, like: TrainState, *, set_aside: bool = False) -> TrainState | None:
+    """`like` with the weights and averages of the checkpoint that `find` gives. All must call it."""
+    peers = Peers.of(like.settings.parallel)
+    return _first_good(
+        run, which, peers, set_aside, lambda path: storage.read_state(path, like, storage.WEIGHT_FIELDS)
+    )
+
+
+def require_choice(run: RunDir, which: str) -> None:
+    if which not in ("best", "last") and not (which.isdigit() and int(which) in run.steps()):
+        choices = listed(["best", "last", *run.steps()], limit=20)
+        raise InputError(f"--checkpoint={which} is not in {run}. Choose from {choices}.")
+
+
+def _first_good(
+    run: RunDir, which: str, peers: Peers, set_aside: bool, open_fn: Callable[[Path], T]
+) -> T | None:
     if which not in ("best", "last"):
-        if not which.isdigit() or int(which) not in run.steps():
-            choices = listed(["best", "last", *run.steps()], limit=20)
-            raise InputError(f"--checkpoint={which} is not in {run}. Choose from {choices}.")
-        return read(run.checkpoint(int(which)))
+        peers.first(lambda: require_choice(run, which))
+        return open_fn(run.checkpoint(int(which)))
     rejected: set[int] = set()
-    while candidates := [step for step in run.steps() if step not in rejected]:
-        path = run.checkpoint(step := _best_of(run, candidates) if which == "best" else candidates[-1])
+    while (step := peers.first(lambda: _next_candidate(run, which, rejected))) is not None:
         try:
-            return read(path)
+            return open_fn(run.checkpoint(step))
         except DamagedCheckpointError as error:
             rejected.add(step)
-            if path.exists():  # Or else a running job has just retired it.
-                moved = f" It is now in {run.set_aside(path)}." if set_aside else ""
-                log.warning("%s%s Trying another.", error, moved)
+            peers.first(functools.partial(_pass_over, run, step, error, set_aside, confirm=peers.size > 1))
     return None
 
 
-def find_together(run: RunDir, which: str, group: DataParallel, *, set_aside: bool) -> Checkpoint | None:
-    """Rank 0 finds a good checkpoint, and then all processes read that one."""
-    found: list[Checkpoint | None] = []
+def _next_candidate(run: RunDir, which: str, rejected: Collection[int]) -> int | None:
+    if candidates := [step for step in run.steps() if step not in rejected]:
+        return _best_of(run, candidates) if which == "best" else candidates[-1]
+    return None
 
-    def search() -> Path | None:
-        found.append(find(run, which, set_aside=set_aside))
-        return found[0].path if found[0] else None
 
-    path = exchange.on_main(group, search)
-    return found[0] if found else read(path) if path else None
+def _pass_over(run: RunDir, step: int, error: Exception, set_aside: bool, *, confirm: bool) -> None:
+    """With `confirm`, the damage may have been seen by a process that does not see rank 0's files."""
+    path = run.checkpoint(step)
+    if not path.exists():  # A running job has just retired it.
+        return
+    if confirm:
+        with contextlib.suppress(DamagedCheckpointError):
+            read(path)
+            raise RunError(
+                f"Rank 0 can read {path}, but another process cannot. All must see the same directory."
+            )
+    moved = f" It is now in {run.set_aside(path)}." if set_aside else ""
+    log.warning("%s%s Trying another.", error, moved)
 
 
 def _best_of(run: RunDir, steps: list[int]) -> int:
@@ -102,75 +132,3 @@ def best_left(run: RunDir) -> tuple[int | None, float | None]:
         if (merit := orbax_io.read_meta(run.checkpoint(step)).get("merit")) is not None:
             return step, merit
     return None, None
-
-
-def mend_frozen(run: RunDir, weights: Mapping[str, Tensor]) -> None:
-    """Stores the run's frozen weights again if their folder is lost or damaged."""
-    try:
-        orbax_io.read(run.frozen)
-    except DamagedCheckpointError:
-        fate = (
-            f"was damaged, and is now in {run.set_aside(run.frozen)}" if run.frozen.exists() else "was lost"
-        )
-        _store_frozen(run, weights)
-        log.warning("%s %s. The task builds the same weights, so they were stored again.", run.frozen, fate)
-
-
-class CheckpointWriter:
-    """Writes one checkpoint at a time on a thread. A step's folder appears only when it is whole."""
-
-    def __init__(self, run: RunDir, keep: int, meta: Mapping[str, Any], frozen: Mapping[str, Tensor]) -> None:
-        """`meta` goes into every checkpoint. `frozen` holds the weights that are stored once for all."""
-        self._run, self._keep, self._frozen = run, keep, frozen
-        self._shared_meta = {**meta, **({"frozen_folder": run.frozen.name} if frozen else {})}
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
-        self._pending: Future[None] | None = None
-
-    def save(
-        self, step: int, tensors: Mapping[str, Tensor], meta: Mapping[str, Any], best: int | None
-    ) -> None:
-        self.wait()
-        arrays.import_tensorstore()  # Here, because two threads that import at once can see half a module.
-        meta = {**meta, **self._shared_meta, "step": step}
-        self._pending = self._thread.submit(self._write, step, tensors, meta, best)
-
-    def wait(self) -> None:
-        """Blocks until the write in progress has ended, and raises its error."""
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.result()
-
-    def raise_if_failed(self) -> None:
-        if self._pending is not None and self._pending.done():
-            self.wait()
-
-    def close(self) -> None:
-        try:
-            self.wait()
-        finally:
-            self._thread.shutdown()
-
-    def _write(
-        self, step: int, tensors: Mapping[str, Tensor], meta: Mapping[str, Any], best: int | None
-    ) -> None:
-        if self._frozen and not self._run.frozen.exists():
-            _store_frozen(self._run, self._frozen)
-        _publish(self._run.checkpoint(step), tensors, meta)
-        for old in self._run.steps()[: -self._keep] if self._keep else []:
-            if old != best:
-                path = self._run.checkpoint(old)
-                shutil.rmtree(path.rename(path.with_name(f"retired-{old}")))
-
-
-def _store_frozen(run: RunDir, weights: Mapping[str, Tensor]) -> None:
-    _publish(run.frozen, {storage.FROZEN + name: weight for name, weight in weights.items()}, {})
-
-
-def _publish(path: Path, tensors: Mapping[str, Tensor], meta: Mapping[str, Any]) -> None:
-    replaced = path.with_name(f"replaced-{path.name}")
-    with atomic.replacing(path, durable=False) as partial:  # `write` syncs the files itself.
-        orbax_io.write(partial, tensors, meta)
-        if path.exists():  # A step that was saved on a signal, and evaluated after the restart.
-            path.rename(replaced)
-    atomic.sync(path.parent)
-    shutil.rmtree(replaced, ignore_errors=True)

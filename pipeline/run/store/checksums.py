@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pipeline.core.raw import raw_bytes
@@ -40,6 +41,11 @@ def describe_written(parts: Mapping[str, Part], by_rank: Sequence[Mapping[str, S
 
 def whole(tensor: Tensor) -> Part:
     return Part(tuple(tensor.shape), None, tensor)
+
+
+def layout(part: Part) -> Tensor:
+    """The whole array's shape and dtype, as a tensor on the meta device."""
+    return torch.empty(part.shape, dtype=part.values.dtype, device="meta")
 
 
 def joined(by_rank: Iterable[Mapping[str, Span]], name: str) -> int:

@@ -12,7 +12,7 @@ from pipeline import atomic
 from pipeline.core.errors import InputError
 from pipeline.run.config import identity
 from pipeline.run.config.data_identity import DataIdentity
-from pipeline.run.store import checkpoints, json_files, orbax_io, records
+from pipeline.run.store import checkpoints, downloading, json_files, orbax_io, records
 from pipeline.run.store.records import Record
 from pipeline.run.store.rundir import RunDir
 
@@ -54,6 +54,12 @@ def take_over(run: RunDir, config: ConfigDict, data: DataIdentity) -> Record | N
             )
         records.read_record(run)
     run.tidy()
+    if config.checkpoint.mirror:
+        if run.has_saved():
+            _resumable_record(run, config, data)  # Nothing is downloaded for a start that will be refused.
+        downloading.catch_up(
+            run, config.checkpoint.mirror, lambda record: _mirror_differences(record, config, data)
+        )
     branches = bool(config.checkpoint.resume_from) and not run.steps()
     if not (run.has_saved() or branches):
         return None
@@ -82,6 +88,16 @@ def _resumable_record(run: RunDir, config: ConfigDict, data: DataIdentity) -> Re
         f"{run} holds a run with other settings: {', '.join(changes)}.\n"
         f"{' '.join(remedies)}\nOr choose another --workdir{elsewhere}."
     )
+
+
+def _mirror_differences(record: Record, config: ConfigDict, data: DataIdentity) -> list[str]:
+    """How this run differs from the one in the mirror. A new branch of that run is another run."""
+    changes = identity.differences(record["config"], config)
+    if not data.matches(record) and not config.checkpoint.accept_changed_data:
+        changes.append("the content of the data")
+    if config.checkpoint.resume_from not in ("", record["config"]["checkpoint"]["resume_from"]):
+        changes.append("checkpoint.resume_from")
+    return changes
 
 
 def _source_checkpoint(written: str) -> Path:

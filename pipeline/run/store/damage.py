@@ -41,11 +41,14 @@ def explaining_read_errors(directory: Path) -> Iterator[None]:
         raise _unreadable(directory, error) from error
 
 
+def cause_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+
+
 def _unreadable(directory: Path, error: Exception) -> Exception:
     if isinstance(error, PermissionError):
         return PermissionError(f"No permission to read {directory}.")
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
     return RunError(
-        f"Could not read the checkpoint {directory} ({cause}). Nothing shows that it is damaged, so it "
-        "is left as it is. Try again; if it never reads, move it away to go on from an earlier one."
+        f"Could not read the checkpoint {directory} ({cause_of(error)}). Nothing shows that it is damaged, "
+        "so it is left as it is. Try again; if it never reads, move it away to go on from an earlier one."
     )

@@ -48,7 +48,7 @@ def write(
             if others := [rank for rank in writers if rank]:
                 arrays.merge(directory / "state", others)
             (directory / "state").mkdir(parents=True, exist_ok=True)
-            orbax_files.write(directory, _stored(full), {**full, "meta_crc32": _json_crc(full)})
+            orbax_files.write(directory, _stored(full), {**full, "meta_crc32": json_crc(full)})
             atomic.sync_tree(directory)
 
     try:
@@ -75,7 +75,7 @@ def read_meta(directory: Path) -> dict[str, Any]:
     with damage.explaining_read_errors(directory):
         try:
             meta = json.loads((directory / "meta" / "metadata").read_bytes())
-            intact = meta.pop("meta_crc32") == _json_crc(meta)
+            intact = meta.pop("meta_crc32") == json_crc(meta)
         except (
             FileNotFoundError,
             NotADirectoryError,
@@ -174,5 +174,5 @@ def _stored(meta: Mapping[str, Any]) -> list[str]:
     return [name for name, entry in meta["checksums"].items() if 0 not in entry["shape"]]
 
 
-def _json_crc(value: Any) -> int:
+def json_crc(value: Any) -> int:
     return zlib.crc32(json.dumps(value, sort_keys=True).encode())

@@ -54,6 +54,7 @@ class RunDir:
     dump = _Entry("dump")
     evaluation = _Entry("eval")
     predictions = _Entry("predictions")
+    mirror = _Entry("mirror.json")
     lock = _Entry(".lock")
 
     def __str__(self) -> str:
@@ -84,6 +85,11 @@ class RunDir:
         files = self.config, self.assets, self.metrics, self.results, self.report
         folders = self.checkpoints, self.frozen, self.dump, self.records, self.damaged
         return [path for path in (*folders, *files) if path.exists()]
+
+    def mirrored_entries(self) -> list[Path]:
+        """The small files and folders that go to a mirror with the checkpoints."""
+        files = self.config, self.assets, self.metrics, self.log, self.report, self.results
+        return [self.tensorboard, self.pictures, self.records, *files]
 
     def set_aside(self, path: Path) -> Path:
         """Moves one of the run's files or folders to damaged/, and returns its new path."""

@@ -10,8 +10,9 @@ from pipeline.core.errors import InputError, listed
 from pipeline.interop import weight_files
 from pipeline.interop.weight_files import Weights
 from pipeline.run.config import config_files
-from pipeline.run.store import checkpoints, orbax_io, records, storage
+from pipeline.run.store import checkpoints, orbax_io, records
 from pipeline.run.store.checkpoints import Checkpoint
+from pipeline.run.store.frozen import read as read_frozen
 from pipeline.run.store.rundir import RunDir
 
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".msgpack")
@@ -84,7 +85,7 @@ def _from_checkpoint(checkpoint: Checkpoint, part: str) -> Weights:
     if part and part not in parts:
         raise InputError(f"{checkpoint.path} has no part {part!r}. It has {' and '.join(parts)}.")
     trained = fields["ema"] if part == "ema" else fields["params"] | fields["buffers"]
-    frozen = storage.stored_frozen(checkpoint.path, checkpoint.tensors, checkpoint.meta)
+    frozen = read_frozen(checkpoint.path, checkpoint.meta)
     weights = Weights(
         str(checkpoint.path),
         trained | frozen,

@@ -46,6 +46,8 @@ def check_settings(config: ConfigDict) -> None:
             "Leave it empty to start Ray on this machine."
         )
     _check_epoch(config)
+    if config.checkpoint.mirror:
+        raise InputError("A search cannot use config.checkpoint.mirror: a mirror holds one run.")
     if config.checkpoint.resume_from:
         raise InputError("A search cannot use config.checkpoint.resume_from. Use config.init_from.")
     if launch.read_launch(os.environ).group.size > 1:
