@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from pipeline.compiler.unread import Unread, place_of
 from pipeline.core import modes
+from pipeline.core.deferred import Deferred
 from pipeline.core.state import TrainState
 
 _SOME_TENSOR = torch.empty(0)
@@ -94,6 +95,8 @@ class FlatTree:
 
 def describe(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor):
+        if isinstance(leaf, Deferred):
+            raise modes.UntraceableError("it takes or returns a sharded tensor outside a state")
         return leaf.shape, leaf.stride(), leaf.dtype, leaf.device
     if type(leaf) is Unread:
         return Unread
