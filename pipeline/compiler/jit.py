@@ -84,7 +84,7 @@ class Jitted:
         self._traced_for: list[Any] = []  # A graph may call back into these, as into a torch optimizer.
         self._state_kinds: dict[Hashable, int] = {}
         self._last_state: tuple[tuple[Any, ...], int] = ((), -1)
-        self._pool: Any = None
+        self._pool = object()
         self._warned_of_shapes = False
         self.fallback: str | None = None
         """Why the step runs uncompiled, if compiling was asked for and failed."""
@@ -157,6 +157,7 @@ class Jitted:
                 graph, failure = None, _explain(error)
             if graph:
                 return graph(state, state_tensors, inputs, args)
+        cuda_graph.release_memory(self._pool)
         # A fault in the step itself is raised here, with its own traceback.
         result = fn(state, *args, **kwargs)
         if failure:
@@ -215,6 +216,7 @@ class Jitted:
         from pipeline.compiler import seeds, tracing
 
         assert self._backend is not None
+        cuda_graph.release_memory(self._pool)  # Autotuning needs memory too.
         state_tree = FlatTree(state)
         split, outputs = len(state_tree.tensors), []
 
@@ -272,7 +274,6 @@ class Jitted:
         compiled, (step, seed) = self._backend(graph, examples), examples[:2]
         if not capturable:
             return lambda state, batch: compiled(torch.full_like(step, int(state[0])), *state[1:], *batch)
-        self._pool = self._pool or torch.cuda.graph_pool_handle()
         if not step_used:
             replay = cuda_graph.Replayer(lambda *tensors: compiled(step, seed, *tensors), self._pool)
             return lambda state, batch: replay(state[2:], batch)

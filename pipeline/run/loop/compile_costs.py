@@ -36,7 +36,9 @@ _BATCHES_FOR_SHAPES, _BATCHES_FOR_WORK = 24, 8
 
 def steps_to_repay(state: TrainState, feed: Feed) -> float:
     """The length of run from which compiling is the faster route. Infinite if it never is."""
-    with contextlib.closing(training_batches(state, feed, range(_BATCHES_FOR_SHAPES), bucketed=True)) as batches:
+    with contextlib.closing(
+        training_batches(state, feed, range(_BATCHES_FOR_SHAPES), bucketed=True)
+    ) as batches:
         graphs = len({tuple(getattr(leaf, "shape", ()) for leaf in pytree.tree_leaves(b)) for b in batches})
     if graphs > _BATCHES_FOR_SHAPES // 2:
         return math.inf

@@ -11,6 +11,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from pipeline.compiler import cuda_graph
 from pipeline.compiler.jit import Jitted
 from pipeline.core.guards import REASONS
 from pipeline.core.sharding import evaluating
@@ -24,7 +25,7 @@ from pipeline.run.logs.logbook import Logbook
 from pipeline.run.loop import hooks, pictures, report, scoring
 from pipeline.run.loop.divergence import DivergenceWatch
 from pipeline.run.loop.durations import Calendar
-from pipeline.run.loop.meters import Arithmetic, Means, MetricBuffer, peak_memory_mb
+from pipeline.run.loop.meters import Arithmetic, Means, MetricBuffer, peak_memory
 from pipeline.run.loop.monitor import Monitor, merit_of, monitored_split
 from pipeline.run.loop.profiling import StepProfiler
 from pipeline.run.loop.scoring import Scorer
@@ -175,7 +176,7 @@ class Loop:
             "examples_per_second": self.config.data.batch_size / seconds_per_step,
             **({"flops_per_second": flops / seconds_per_step} if counted.steps else {}),
             "data_wait": self.waited / (now - self.rate_start),
-            "peak_memory_mb": peak_memory_mb(self.state.device),
+            **peak_memory(self.state.device),
             "eta_seconds": seconds_per_step * (self.plan.total_steps - self.step),
             "total_seconds": now - self.started,
         }
@@ -195,6 +196,7 @@ class Loop:
         config, task, start = self.config, self.state.task, time.monotonic()
         if config.data.num_workers:
             self.writer.wait()  # Workers must not be forked while its thread holds locks.
+        cuda_graph.release_memory()
         names = split_names(task, "val")
         try:
             scores = {name: self.scorer.score(self.state, name, quick=True) for name in names}

@@ -82,7 +82,9 @@ class Arithmetic:
             self.total, self.steps = self.total + counted, self.steps + 1
 
 
-def peak_memory_mb(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device) / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+def peak_memory(device: torch.device) -> dict[str, float]:
+    if device.type == "cuda":  # A CUDA graph's pool counts only as reserved.
+        peaks = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+        return {"peak_memory_mb": peaks[0] / 2**20, "peak_reserved_mb": peaks[1] / 2**20}
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {"peak_memory_mb": peak / (2**20 if sys.platform == "darwin" else 2**10)}
