@@ -33,6 +33,7 @@ purestep: pure, compiled training steps for PyTorch.
   purestep --mode=eval    --config=CONFIG --config.init_from=WEIGHTS    score weights from elsewhere
   purestep --mode=predict --workdir=DIR --data=PATH [--output=DIR]
   purestep --mode=export  --workdir=DIR --output=FILE.safetensors       weights for load_state_dict
+  purestep --mode=export  --workdir=DIR --output=FOLDER                 a peft adapter or transformers model
   purestep --mode=export  --workdir=DIR --output=FILE.jax|FILE.pt2      the model, to run without purestep
   purestep --mode=replay  --workdir=DIR                                 explain a run that diverged
   purestep --mode=new     --output=my_task.py                           start a task and config of your own

@@ -27,6 +27,7 @@ TIMED = (
     "flops_per_second",
     "data_wait",
     "peak_memory_mb",
+    "peak_reserved_mb",
     "eta_seconds",
     "total_seconds",
 )

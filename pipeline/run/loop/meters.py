@@ -75,7 +75,8 @@ class Arithmetic:
     @contextlib.contextmanager
     def observing(self, step_fn: Jitted, number: int) -> Iterator[None]:
         """A graph knows its own. Counting an uncompiled step slows it, so only steps 1, 2, 4, 8... are."""
-        counter = flops.Counter() if number.bit_count() == 1 and not step_fn.compiles else None
+        due = number.bit_count() == 1 and not (step_fn.compiles or torch.autograd._profiler_enabled())
+        counter = flops.Counter() if due else None
         with counter or contextlib.nullcontext():
             yield
         if (counted := counter.flops if counter else step_fn.graph_flops) is not None:
