@@ -61,7 +61,8 @@ class Appearance(nn.Module):
             seen = self._convolved(self.pooler.union_rois(atlas, piece))
             seen = take_rows(seen.flatten(1), of_pair[rows] % _UNIONS_AT_ONCE).view(-1, *seen.shape[1:])
             vectors.append(self._unions(seen, pair_boxes[rows]))
-        return self._boxes(self.pooler.box_rois(atlas)), take_rows(torch.cat(vectors), order.argsort())
+        box_rois, _ = self.pooler.rois(atlas, ends[:0])
+        return self._boxes(box_rois), take_rows(torch.cat(vectors), order.argsort())
 
     def _dropped_unions(self, rois: Tensor, pair_boxes: Tensor) -> Tensor:
         """The unions' vectors after dropout. It draws first, so most of those it drops are never made."""

@@ -101,6 +101,5 @@ def encode(features: FeatureStore, model: Any, batch: Batch) -> Batch:
     pooler = model.appearance.pooler
     atlas = pooler.atlas(maps, batch)
     ends, of_pair = unordered(batch["ends"].to(atlas.boxes.device), len(atlas.boxes))
-    encoded["box_rois"] = pooler.box_rois(atlas)
-    encoded["union_rois"] = pooler.union_rois(atlas, ends).index_select(0, of_pair)
-    return encoded
+    box_rois, union_rois = pooler.rois(atlas, ends)
+    return encoded | {"box_rois": box_rois, "union_rois": union_rois.index_select(0, of_pair)}

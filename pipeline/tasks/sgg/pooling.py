@@ -6,7 +6,7 @@ channels. The result is that of torchvision's `roi_align` with `aligned=False`, 
 time.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -29,14 +29,17 @@ class Atlas(NamedTuple):
     tables: list[Tensor]
     """For each level, float32 [cells of all images, channels]."""
     places: Tensor
-    """[levels, objects, 3]: the width and height of the object's map, and its first row in the table."""
+    """int32 [levels, objects, 3]: the width and height of the object's map, and its first row there."""
     boxes: Tensor
     """[objects, 4], in pixels of the resized image."""
 
 
 @dataclass(frozen=True)
 class Pooler:
-    """Pools boxes to [boxes, resolution, resolution, channels of all levels]. It has no weights."""
+    """Pools boxes to [boxes, resolution, resolution, channels of all levels]. It has no weights.
+
+    An object is pooled on the level that suits its size, and is 0 on the others.
+    """
 
     strides: Sequence[int]
     resolution: int
@@ -55,56 +58,56 @@ class Pooler:
         images = batch["objects"].example.to(device)
         zoom = self.image_size / batch["sizes"].amax(1, keepdim=True).clamp(min=1)
         return Atlas(
-            tables, torch.tensor(places, device=device)[:, images], (batch["boxes"] * zoom).to(device)
+            tables,
+            torch.tensor(places, dtype=torch.int32, device=device)[:, images],
+            (batch["boxes"] * zoom).to(device),
         )
 
-    def box_rois(self, atlas: Atlas) -> Tensor:
-        """The objects, each pooled on the level that suits its size; 0 on the others."""
+    def rois(self, atlas: Atlas, ends: Tensor) -> tuple[Tensor, Tensor]:
+        """The objects and the unions of the pairs `ends`, pooled in one pass."""
+        objects = torch.arange(len(atlas.boxes), device=ends.device)
+        pooled = self.union_rois(atlas, torch.cat([objects[:, None].expand(-1, 2), ends]))
+        return pooled[: len(objects)] * self._own_channels(atlas)[:, None, None], pooled[len(objects) :]
+
+    def union_rois(self, atlas: Atlas, ends: Tensor) -> Tensor:
+        """The enclosing boxes of the pairs `ends` [pairs, 2], pooled on every level."""
+        places = atlas.places[:, ends[:, 0]].mT.contiguous()[:, :, None, None]
+        cells, weights = self._taps(places[:, :2], enclosing(*atlas.boxes[ends].unbind(1)))
+        across, down = cells[:, 0], cells[:, 1] * places[:, 0] + places[:, 2]
+        levels, side, taps, count = across.shape
+        at_once = max(1, _CELLS_AT_ONCE // (levels * (side * taps) ** 2))
+        pieces = []
+        for start in range(0, count, at_once):
+            part = slice(start, start + at_once)
+            bags = _crossed(torch.add, down[..., part], across[..., part])
+            shares = _crossed(torch.mul, weights[:, 1, ..., part], weights[:, 0, ..., part])
+            sums = [
+                F.embedding_bag(bag, table, mode="sum", per_sample_weights=share)
+                for table, bag, share in zip(atlas.tables, bags, shares, strict=True)
+            ]
+            pieces.append(torch.cat(sums, 1))
+        return (pieces[0] if len(pieces) == 1 else torch.cat(pieces)).view(count, side, side, -1)
+
+    def _own_channels(self, atlas: Atlas) -> Tensor:
+        """[objects, channels of all levels]: 1 for the level that suits the object's size, else 0."""
         boxes = atlas.boxes
         strides = torch.tensor(self.strides, device=boxes.device)
         sides = (boxes[:, 2:] - boxes[:, :2] + 1).prod(1).sqrt()
         suited = torch.floor(4 + torch.log2(sides / 224 + 1e-6))
         chosen = ((strides.log2() <= suited[:, None]).sum(1) - 1).clamp(min=0)
-        pooled = self._pool(atlas.tables, atlas.places, boxes)
-        return torch.cat([rois * (chosen == i)[:, None, None, None] for i, rois in enumerate(pooled)], 3)
+        levels = [level for level, table in enumerate(atlas.tables) for _ in range(table.shape[1])]
+        return (chosen[:, None] == torch.tensor(levels, device=boxes.device)).float()
 
-    def union_rois(self, atlas: Atlas, ends: Tensor) -> Tensor:
-        """The enclosing boxes of the pairs `ends` [pairs, 2], pooled on every level."""
-        unions = enclosing(*atlas.boxes[ends].unbind(1))
-        return torch.cat(self._pool(atlas.tables, atlas.places[:, ends[:, 0]], unions), 3)
+    def _taps(self, sizes: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """Along each axis, the cells that a bin reads and their weights: [levels, x or y, bins, taps, boxes].
 
-    def _pool(self, tables: Sequence[Tensor], places: Tensor, boxes: Tensor) -> list[Tensor]:
-        """For each level, [boxes, resolution, resolution, channels]."""
-        cells, weights = self._taps(places, boxes)
-        across, down = cells[:, 0], cells[:, 1] * places[..., :1, None] + places[..., 2:, None]
-        count, side, taps = across.shape[1:]
-        at_once = max(1, _CELLS_AT_ONCE // (len(tables) * (side * taps) ** 2))
-        pieces = []
-        for start in range(0, count, at_once):
-            rows = slice(start, start + at_once)
-            bags = torch.add(*_crossed(down[:, rows].int(), across[:, rows].int()))
-            shares = torch.mul(*_crossed(weights[:, 1, rows], weights[:, 0, rows]))
-            pieces.append(
-                [
-                    F.embedding_bag(
-                        bag.flatten(0, 2), table, mode="sum", per_sample_weights=share.flatten(0, 2)
-                    )
-                    for table, bag, share in zip(tables, bags, shares, strict=True)
-                ]
-            )
-        levels = pieces[0] if len(pieces) == 1 else map(torch.cat, zip(*pieces, strict=True))
-        return [level.view(count, side, side, -1) for level in levels]
-
-    def _taps(self, places: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
-        """Along each axis, the cells that a bin reads and their weights: [levels, x or y, boxes, bins, taps].
-
-        Each sample of a bin has two taps, the cells on either side of it.
+        Each sample of a bin has two taps, the cells on either side of it. The boxes are the last axis, so
+        that each operation runs along whole vectors. `sizes` are the maps': [levels, x or y, 1, 1, boxes].
         """
-        # Until the end the boxes are the last axis, so that each operation runs along whole vectors.
         scales = torch.tensor([1 / stride for stride in self.strides], device=boxes.device)
         corners = boxes.T.contiguous() * scales[:, None, None]
         start, stop = corners[:, :, None, None].chunk(2, dim=1)
-        last = places[..., :2].mT.float().contiguous()[:, :, None, None] - 1
+        last = sizes.float() - 1
         step = (stop - start).clamp(min=1) / self.resolution
         samples = torch.full_like(step, self.sampling_ratio) if self.sampling_ratio else step.ceil()
         bins = torch.arange(self.resolution, device=boxes.device)[:, None, None]
@@ -115,13 +118,14 @@ class Pooler:
         low, weight = position.floor(), counted / samples
         upper = (position - low) * weight
         cells, weights = torch.cat([low, (low + 1).minimum(last)], 3), torch.cat([weight - upper, upper], 3)
-        return cells.movedim(-1, 2).long(), weights.movedim(-1, 2)
+        return cells.int(), weights.float()
 
 
-def _crossed(down: Tensor, across: Tensor) -> tuple[Tensor, Tensor]:
-    """Two [..., bins, taps], laid out so that they broadcast to [..., bins, bins, taps x taps]."""
-    taps = down.shape[-1]
-    return down.repeat_interleave(taps, -1)[..., :, None, :], across.tile(taps)[..., None, :, :]
+def _crossed(combine_fn: Callable[[Tensor, Tensor], Tensor], down: Tensor, across: Tensor) -> Tensor:
+    """From two [levels, bins, taps, boxes] to [levels, boxes x bins x bins, taps x taps]."""
+    levels, _, taps, boxes = down.shape
+    crossed = combine_fn(down[:, :, None, :, None], across[:, None, :, None])
+    return crossed.reshape(levels, -1, boxes).mT.contiguous().view(levels, -1, taps**2)
 
 
 def unordered(ends: Tensor, objects: int) -> tuple[Tensor, Tensor]:

@@ -69,7 +69,7 @@ def test_a_box_is_pooled_at_its_place_on_the_level_of_its_size():
     )  # In an image of half the size.
     batch = {"boxes": boxes, "sizes": torch.full((3, 2), 320.0), "objects": pack([3])}
     pooler = Pooler(strides, resolution=1, sampling_ratio=2, image_size=640)
-    rois = pooler.box_rois(pooler.atlas([ramps], batch))
+    rois, _ = pooler.rois(pooler.atlas([ramps], batch), torch.tensor([[0, 1]]))
     assert_close(rois[:, 0, 0], torch.diag(boxes[:, 0] + boxes[:, 2]), atol=1e-3)
 
 
