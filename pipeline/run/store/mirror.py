@@ -7,6 +7,7 @@ files. The receipt is uploaded last and deleted first.
 import contextlib
 import json
 import posixpath
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ ROOT = RunDir(Path())
 """Gives the names of a run's files, relative to the mirror."""
 _RECEIPT = "uploaded.json"
 _SPARE = "replaced-"
+_STEP_FOLDER = re.compile(rf"{ROOT.checkpoints.name}/({_SPARE})?[0-9]+(?=/)")
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,16 @@ class Mirror:
     def uploads(self) -> dict[Path, Upload]:
         """The whole ones, by their path in a run directory."""
         whole = {}
-        names = self.files(ROOT.checkpoints.name)
-        folders = {posixpath.dirname(name) for name in names if posixpath.basename(name) == _RECEIPT}
-        for folder in sorted({*folders, ROOT.frozen.name, _SPARE + ROOT.frozen.name}, reverse=True):
+        for folder in sorted({*self.step_folders(), ROOT.frozen.name, _SPARE + ROOT.frozen.name}):
             if receipt := self._read_json(f"{folder}/{_RECEIPT}"):
                 path = Path(folder)
                 whole[path.with_name(path.name.removeprefix(_SPARE))] = Upload(folder, **receipt)
         return whole
+
+    def step_folders(self) -> set[str]:
+        """Those that hold a checkpoint, whole or not."""
+        matches = map(_STEP_FOLDER.match, self.files(ROOT.checkpoints.name))
+        return {match[0] for match in matches if match}
 
     def files(self, folder: str) -> list[str]:
         """All that are in or under a folder."""

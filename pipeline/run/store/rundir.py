@@ -88,8 +88,8 @@ class RunDir:
 
     def mirrored_entries(self) -> list[Path]:
         """The small files and folders that go to a mirror with the checkpoints."""
-        files = self.config, self.assets, self.metrics, self.log, self.report, self.results
-        return [self.tensorboard, self.pictures, self.records, *files]
+        logs = self.metrics, self.log, self.tensorboard, self.pictures
+        return [self.config, self.assets, *logs, self.records, self.report, self.results]
 
     def set_aside(self, path: Path) -> Path:
         """Moves one of the run's files or folders to damaged/, and returns its new path."""

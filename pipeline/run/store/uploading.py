@@ -229,9 +229,7 @@ class _Copier:
         for step in steps[: -self._keep] if self._keep else []:
             if step not in local and step != self._uploads[ROOT.checkpoint(steps[-1])].best_step:
                 del self._uploads[ROOT.checkpoint(step)]
-        whole = {upload.folder for upload in self._uploads.values()}
-        folders = {"/".join(name.split("/")[:2]) for name in self._mirror.files(ROOT.checkpoints.name)}
-        for folder in folders - whole:
+        for folder in self._mirror.step_folders() - {upload.folder for upload in self._uploads.values()}:
             self._remove(folder)
 
     def _remove(self, folder: str) -> None:
