@@ -81,15 +81,15 @@ class Reader:
     """Reads a tree that any release wrote. TensorStore's errors are ValueErrors."""
 
     def __init__(self, tree: Path) -> None:
-        # The cache is for the tree of keys. The arrays are opened without one.
-        self._database = _open(
-            tree, import_tensorstore().Context({"cache_pool": {"total_bytes_limit": 2**26}})
-        )
+        # The cache is for the index, which every array needs. Chunks are read once.
+        self._context = import_tensorstore().Context({"cache_pool#index": {"total_bytes_limit": 2**26}})
+        self._database = _spec(tree) | {"cache_pool": "cache_pool#index"}
+        self._kept_open = _open(tree, self._context, **self._database)  # Or each array would open it anew.
 
     def blocks(self, name: str, rows: slice | None) -> Iterator[Tensor]:
         """A range of rows, or the whole array, in order and one stored chunk at a time."""
-        array = import_tensorstore().open({"driver": "zarr"}, kvstore=self._database / f"{name}/", read=True)
-        array = array.result()
+        spec = {"driver": "zarr", "kvstore": self._database, "path": name}
+        array = import_tensorstore().open(spec, context=self._context, read=True).result()
         if not array.ndim:
             yield _from_numpy(array.read().result())
             return
@@ -105,13 +105,12 @@ def _folder(tree: Path, rank: int) -> Path:
     return tree / f"ocdbt.process_{rank}" if rank else tree
 
 
+def _spec(folder: Path) -> dict[str, Any]:
+    return {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder.resolve()}/"}}
+
+
 def _open(folder: Path, context: Any = None, **options: Any) -> Any:
-    base = {"driver": "file", "path": f"{folder.resolve()}/"}
-    return (
-        import_tensorstore()
-        .KvStore.open({"driver": "ocdbt", "base": base, **options}, context=context)
-        .result()
-    )
+    return import_tensorstore().KvStore.open(_spec(folder) | options, context=context).result()
 
 
 def _chunk_rows(part: Part, size: int) -> int:
