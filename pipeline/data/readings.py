@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import gc
 import hashlib
 import importlib.metadata
 import json
@@ -11,7 +10,7 @@ import logging
 import os
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -22,6 +21,7 @@ import safetensors.numpy
 from ml_collections import ConfigDict
 
 from pipeline import atomic
+from pipeline.core import collector
 from pipeline.core.task import Request
 from pipeline.data import digests, evidence, stored_values
 from pipeline.data.cache import cache_folder
@@ -52,7 +52,7 @@ class Reading:
         path = self.folder / f"{_key(self.id, inputs)}.safetensors"
         if stored := _load(path, types):
             return stored[0]
-        with _without_collection():
+        with collector.paused():
             value = compute_fn()
         _store(path, (value,), types)
         return value
@@ -94,7 +94,7 @@ def read_or_recall(
     request = replace(request, plan=None, device=None)
     read = functools.partial(read_fn, root, copy.deepcopy(settings), request)
     if request.mode == "check" or not config.data.cache_gb > 0:
-        with _without_collection():
+        with collector.paused():
             return read()
 
     folder, types = cache_folder(config.data.cache_dir) / "readings", (*types, Evidence, Listing, Reading)
@@ -103,15 +103,15 @@ def read_or_recall(
     places = root, root.absolute(), root.resolve(), os.environ.get("HOME")
     key = _key(read_fn.__module__, _source_digest(), versions, places, settings.to_dict(), vars(request))
     path = folder / f"{key}.safetensors"
-    with _without_collection():
+    with collector.paused():
         if (stored := _load(path, types)) and stored[0].holds():
             log.info("The data's files have not changed since they were last read, and are not read again.")
             return replace(stored[2], reading=Reading(folder, stored[1]))
         start = time.perf_counter()
-        with evidence.collecting() as collector:
+        with evidence.collecting() as seeing:
             evidence.note_kind(root)
             value: Any = read()
-        if time.perf_counter() - start < LEAST_SECONDS or (seen := collector.evidence()) is None:
+        if time.perf_counter() - start < LEAST_SECONDS or (seen := seeing.evidence()) is None:
             return value
         reading_id = _key(key, seen.files, seen.stamps, seen.kinds, list(seen.listings.items()))
         _remove_unused(folder)
@@ -128,18 +128,6 @@ def tokenizer_identity(tokenizer: Any) -> Any:
     return type(tokenizer).__name__, rules, tokenizer.special_tokens_map, tokenizer.truncation_side, versions
 
 
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Reading makes millions of objects and no cycles, which the garbage collector would scan many times."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def _key(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, default=repr).encode()).hexdigest()[:32]
 
@@ -148,7 +136,7 @@ def _key(*parts: Any) -> str:
 def _source_digest() -> str:
     """Another version of the readers may read the same files differently."""
     package, digest = Path(__file__).parents[1], hashlib.sha256()
-    for path in sorted(path for part in ("data", "tasks") for path in (package / part).rglob("*.py")):
+    for path in sorted(path for part in ("core", "data", "tasks") for path in (package / part).rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

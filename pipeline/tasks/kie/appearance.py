@@ -11,7 +11,6 @@ from pipeline.core.sync_batchnorm import batch_sum
 from pipeline.nn.pretrained import load_timm
 from pipeline.tasks.kie.pooling import pool_boxes
 
-POOLINGS = ("align", "pool")
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 

@@ -1,5 +1,6 @@
 """A document as the arrays that the model reads, shaken a little in training."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from pipeline.tasks.kie import geometry
 from pipeline.tasks.kie.documents import Document
 from pipeline.tasks.kie.tags import tags_of
 from pipeline.tasks.kie.vocabulary import UNKNOWN, Vocabulary
+
+_REMEMBERED_DOCUMENTS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +37,9 @@ class DocumentDataset(Dataset[Example]):
         training: bool,
     ) -> None:
         self.documents = documents
-        self._vocabulary = vocabulary
+        self._ids = functools.lru_cache(_REMEMBERED_DOCUMENTS)(
+            lambda index: vocabulary.encode(documents[index])
+        )
         self._entities, self._training = entities, training
         self._data, self._model = config.data, config.model
 
@@ -44,7 +49,7 @@ class DocumentDataset(Dataset[Example]):
     def __getitem__(self, index: int) -> Example:
         document, model = self.documents[index], self._model
         texts, lengths = [box.text for box in document.boxes], np.diff(document.starts)
-        ids, extents = self._vocabulary.encode(document).astype(np.int64), document.extents
+        ids, extents = self._ids(index).astype(np.int64), document.extents
         frame = geometry.frame_of(extents)
         if self._training:
             _hide(ids, self._data.char_dropout, self._data.word_dropout)

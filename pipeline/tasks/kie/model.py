@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from pipeline.nn.crf import CRF
 from pipeline.nn.recurrent import BiLSTM, take_steps
 from pipeline.tasks.kie import geometry
-from pipeline.tasks.kie.appearance import Appearance
 from pipeline.tasks.kie.encoder import CharacterEncoder
 from pipeline.tasks.kie.graph import Graph
 from pipeline.tasks.kie.tags import iob_constraints
@@ -21,7 +20,11 @@ class PickModel(nn.Module):
         """`config` is `config.model`. `load_weights` fetches a pretrained backbone's."""
         super().__init__()
         width, with_layout = config.hidden_dim, config.layout_features
-        self.appearance = None if config.backbone == "none" else Appearance(config, load_weights=load_weights)
+        self.appearance = None
+        if config.backbone != "none":
+            from pipeline.tasks.kie.appearance import Appearance  # timm and torchvision are slow to import.
+
+            self.appearance = Appearance(config, load_weights=load_weights)
         self.layout = nn.Linear(geometry.LAYOUT_FEATURES, width) if with_layout else None
         self.encoder = CharacterEncoder(config, vocabulary)
         self.graph = Graph(

@@ -15,7 +15,6 @@ from pipeline.keys import (
     one_of,
 )
 from pipeline.tasks.kie.alignment import ALIGNMENTS
-from pipeline.tasks.kie.appearance import POOLINGS
 from pipeline.tasks.kie.documents import ORDERS
 from pipeline.tasks.kie.formats import FORMATS
 from pipeline.tasks.kie.tagging import TAGGINGS
@@ -27,7 +26,7 @@ KEYS: Table = (
     Keys("data.order", one_of(ORDERS)),
     Keys("data.box_types", one_of(("auto", "yes", "no"))),
     Keys("model.backbone_weights", one_of(("random", "pretrained"))),
-    Keys("model.roi_pooling", one_of(POOLINGS)),
+    Keys("model.roi_pooling", one_of(("align", "pool"))),
     Keys(
         """data.max_boxes data.max_box_chars data.buckets model.hidden_dim model.ffn_dim model.heads
         model.roi_channels model.pooler_resolution model.learning_dim model.graph_dim model.graph_layers

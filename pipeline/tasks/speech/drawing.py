@@ -5,7 +5,6 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw
 from transformers import WhisperFeatureExtractor
@@ -59,6 +58,8 @@ def _texts(example: Example, record: Mapping[str, Any] | None) -> dict[str, str]
 
 
 def _spectrogram(example: Example) -> Image.Image:
+    import matplotlib
+
     mel = log_mel(_extractor(), example.wave).numpy()[::-1]
     colours = matplotlib.colormaps["magma"]((mel - mel.min()) / max(np.ptp(mel), 1e-6), bytes=True)
     return Image.fromarray(colours[..., :3]).resize((_WIDTH, _HEIGHT), Image.Resampling.BILINEAR)

@@ -71,7 +71,8 @@ class FrozenWhisper:
             [weight.new_zeros(len(one.weight)) if one.bias is None else one.bias for one in layers]
         )
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_FRAMES)
-        activation = ("gelu", [], "none") if gelu else ("none", [], "")  # The last names an approximation.
+        # The last argument would name an approximation of GELU.
+        activation: tuple[Any, ...] = ("gelu", [], "none") if gelu else ("none", [], "")
 
         def linear(x: Tensor) -> Tensor:
             return torch.ops.mkldnn._linear_pointwise(x, packed, bias, *activation)

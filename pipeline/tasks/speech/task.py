@@ -161,7 +161,7 @@ def _check_lengths(
     room = getattr(model.llm.config, "max_position_embeddings", None)
     if room and needed.max() > room:
         raise InputError(
-            f"{split.utterances[needed.argmax()].where}: the prompt, audio and answer may take "
+            f"{split.utterances[int(needed.argmax())].where}: the prompt, audio and answer may take "
             f"{needed.max():,} tokens, and {config.model.llm} has room for {room:,}. Shorten the prompt, or "
             "lower config.data.max_seconds, config.data.max_answer_tokens or config.predict.max_new_tokens."
         )
