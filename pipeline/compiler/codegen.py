@@ -14,10 +14,12 @@ from pipeline.compiler.cpu_pooling import keep_pooling_kernels
 _SMALL_WORK = 2**19  # Elements of the largest tensor, times the threads that could share it.
 
 
-def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Sequence[Tensor]]:
-    """The cache's key covers the operators, the constants, the inputs' layout and PyTorch's own settings.
+def compile_graph(
+    graph: torch.fx.GraphModule, inputs: list[Tensor], fingerprint: str
+) -> Callable[..., Sequence[Tensor]]:
+    """The cache's own key leaves out the values of the graph's constants, so `fingerprint` must cover them.
 
-    It is skipped for a graph that calls a Python function, so the rewrites must leave operators only.
+    The cache is skipped for a graph that calls a Python function, so the rewrites must leave operators only.
     """
     from torch._inductor import config, standalone_compile
 
@@ -31,6 +33,7 @@ def compile_graph(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable
     with (
         torch.no_grad(),
         config.patch({"cpp.vec_isa_ok": True} if trusted else {}),
+        torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + fingerprint),
         cpp_units.gathering(),
     ):
         return standalone_compile(

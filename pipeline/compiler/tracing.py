@@ -116,7 +116,7 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> FlatFn:
     """Inductor's code for the graph. Equal graphs share it, such as those of trials that differ in rate."""
     key = _fingerprint(graph, inputs)
     if key not in _shared:
-        _shared[key] = codegen.compile_graph(graph, inputs)
+        _shared[key] = codegen.compile_graph(graph, inputs, key)
         if len(_shared) > _SHARED_LIMIT:
             _shared.popitem(last=False)
     return _shared[key]

@@ -76,3 +76,16 @@ def test_without_a_compiler_it_says_so_once_and_trains(tmp_path, compile):
     assert job.status() == 0, job.output
     assert job.output.count("no C++ compiler was found") == 1
     assert "Traceback" not in job.output
+
+
+def test_deciding_leaves_the_models_python_state_alone():
+    class Counting(torch.nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    model = Counting(4, 4)
+    steps_to_repay(model, [4])
+    assert model.calls == 0

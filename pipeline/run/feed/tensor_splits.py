@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
@@ -25,8 +26,8 @@ def gather_fn(split: Any) -> Gather | None:
         return None
 
     def gather(indices: Sequence[int]) -> Batch:
-        rows = torch.tensor(indices, device="cpu")
-        parts = [tensor[rows].contiguous() for tensor in tensors]
+        rows = torch.from_numpy(np.array(indices, np.int64))
+        parts = [tensor.index_select(0, rows.to(tensor.device)) for tensor in tensors]
         return parts if type(split) is TensorDataset else parts[0]
 
     return gather
