@@ -13,6 +13,7 @@ from unittest import mock
 import numpy as np
 
 from pipeline.data import evidence, readings
+from pipeline.data.cache import cache_folder
 
 _SPIED = {
     "read": [(io, "open"), (builtins, "open")],
@@ -77,11 +78,11 @@ def checking_evidence():
 
 @contextlib.contextmanager
 def _touches():
-    touched = set()
+    touched, not_data = set(), (*_CODE, str(cache_folder()))
 
     def spy(kind, function):
         def call(path=".", *arguments, **options):
-            if isinstance(path, str | Path) and not str(path).startswith(_CODE):
+            if isinstance(path, str | Path) and not str(path).startswith(not_data):
                 touched.add((kind, str(path)))
             return function(path, *arguments, **options)
 

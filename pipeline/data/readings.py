@@ -101,7 +101,7 @@ def read_or_recall(
     versions = [importlib.metadata.version(name) for name in ("numpy", "pillow", *libraries)]
     # The evidence holds relative paths as they are, so it also tells whether another working folder matters.
     places = root, root.absolute(), root.resolve(), os.environ.get("HOME")
-    key = _key(read_fn.__module__, _source_digest(), versions, places, settings.to_dict(), vars(request))
+    key = _key(types, _source_digest(), versions, places, settings.to_dict(), vars(request))
     path = folder / f"{key}.safetensors"
     with collector.paused():
         if (stored := _load(path, types)) and stored[0].holds():

@@ -18,16 +18,22 @@ from pipeline.data.files import find_path, list_files
 from pipeline.run.config.data_identity import DataIdentity
 from pipeline.tasks.grounding import demo as grounding_demo
 from pipeline.tasks.kie import demo as kie_demo
+from pipeline.tasks.planning import demo as planning_demo
 from pipeline.tasks.speech import demo as speech_demo
 from tests.remembering import plain, remembering_everything
 from tests.tasks.grounding import harness as grounding
 from tests.tasks.grounding.writers import write_coco
 from tests.tasks.kie import harness as kie
+from tests.tasks.planning import harness as planning
 from tests.tasks.speech import harness as speech
 
 TASKS = {
     "grounding": (grounding.build, lambda root: grounding_demo.write_scenes(root, images=12)),
     "kie": (kie.build, lambda root: kie_demo.write_receipts(root, documents=8)),
+    "planning": (
+        planning.build,
+        lambda root: planning_demo.write_drives(planning.tiny_config(root).data, root),
+    ),
     "speech": (speech.build, lambda root: speech_demo.write_splits(root, clips=12)),
 }
 

@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from pipeline.core.errors import InputError
+from pipeline.data import evidence
 from pipeline.data.cache import FeatureCache, cache_folder
 from pipeline.data.video import VideoInfo, probe_video
 from pipeline.tasks.planning.camera import View
@@ -131,6 +132,7 @@ class Prober:
             values = [value or 0 for value in dataclasses.astuple(probe_video(path))]
             return {"info": torch.tensor(values, dtype=torch.float64)}
 
+        evidence.note_file(path)
         width, height, frames, rate, cut = self._cache.fetch(_digest(_signature(path)), probe)[
             "info"
         ].tolist()

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,17 @@ import numpy as np
 from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Request
 from pipeline.data.overlaps import Listing, report_overlaps
+from pipeline.data.readings import Reading, read_or_recall
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
 from pipeline.data.selection import kinds_to_read, requested_splits, whole_split
 from pipeline.data.splits import lacks_validation, with_validation
 from pipeline.tasks.planning import demo
+from pipeline.tasks.planning.camera import Camera
+from pipeline.tasks.planning.comma import Drive
+from pipeline.tasks.planning.frames import Prober
 from pipeline.tasks.planning.labels import Timing
+from pipeline.tasks.planning.nuscenes import Scene
 from pipeline.tasks.planning.segments import Segment
 from pipeline.tasks.planning.sources import COMMA, Source, Splits
 
@@ -31,12 +36,13 @@ class Data:
     timing: Timing
     mean: np.ndarray
     """The mean training label, [points, 3]."""
-    splits: Splits
+    splits: Mapping[str, Sequence[Segment]]
     notes: list[str]
     sample: np.ndarray | None = None
     """Labels from all over the training data, if it was read."""
     has_velocities: bool = False
     digest: str = ""
+    reading: Reading = field(default_factory=Reading)
 
     @property
     def seconds(self) -> np.ndarray:
@@ -54,13 +60,21 @@ class Data:
 
 
 def load_data(config: Any, request: Request) -> Data:
-    assets, tally = request.assets, Tally()
-    if assets and request.mode == "export":
+    if (assets := request.assets) and request.mode == "export":
         timing = Timing(assets["frame_rate"], tuple(assets["anchors"]))
         return Data(assets["format"], timing, np.array(assets["mean_trajectory"]), {}, [])
     write_demo = partial(demo.write_drives, config.data) if config.data.demo_size else None
     root = data_root(config, request, demo.folder_name(config.data), write_demo)
-    source = Source(root, config.data, request, tally)
+    read = partial(_read, probe=Prober(config.data.cache_dir, config.data.cache_gb))
+    if config.data.skip_bad_segments:  # A fault may pass, as a disk's does, while the file stays the same.
+        return read(root, config, request)
+    types = (Camera, Data, Drive, Scene, Timing)
+    return read_or_recall(read, root, config, request, types=types, libraries=("av",))
+
+
+def _read(root: Path, config: Any, request: Request, *, probe: Prober) -> Data:
+    assets, tally = request.assets, Tally()
+    source = Source(root, config.data, request, tally, probe)
     splits = _chosen_splits(source, config.data, request)
     if "train" in splits and request.mode != "eval":
         splits["train"] = _long_enough(splits["train"], config.data, root, tally)

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from pipeline.core.errors import InputError
+from pipeline.data import evidence
 from pipeline.data.files import PathFinder, portable
 from pipeline.data.images import read_image
 from pipeline.data.records import Tally, field, located, numbers, sequence, text
@@ -95,6 +96,7 @@ def _image(folder: Path, name: Any, finder: PathFinder) -> Path:
     path = finder.find(folder, str(relative))
     if path is None:
         raise InputError(f"the image {name!r} is not in {folder}. Add it, or take the sample out.")
+    evidence.note_file(path)  # A run's digest of its files is remembered too.
     return path
 
 

@@ -31,10 +31,10 @@ class Source:
     timing: Timing
     """The run's. With nuScenes as training data, it is known once a file has been read."""
 
-    def __init__(self, root: Path, data: Any, request: Request, tally: Tally) -> None:
+    def __init__(self, root: Path, data: Any, request: Request, tally: Tally, probe: Prober) -> None:
         """`data` is `config.data`."""
         self.root, self.tally, self._data, self._request = root, tally, data, request
-        self._camera, self._probe = Camera(**data.camera), Prober(data.cache_dir, data.cache_gb)
+        self._camera, self._probe = Camera(**data.camera), probe
         assets = request.assets
         self._tables = (
             [root] if root.is_file() and root.suffix.lower() == ".json" else list_files(root, {".json"})

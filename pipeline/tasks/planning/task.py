@@ -70,7 +70,9 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         files_fn=files_fn if config.predict.video else None,
         assets=data.assets(),
         data_id=data.digest,
-        data_files=[file for split in data.splits.values() for one in split for file in one.files],
+        data_files=data.reading.data_files(
+            lambda: [file for split in data.splits.values() for one in split for file in one.files]
+        ),
         notes=data.notes,
     )
 
