@@ -1,6 +1,7 @@
 """The command line. It imports torch only once there is work, so that --help answers at once."""
 
 import contextlib
+import gc
 import json
 import os
 import shlex
@@ -200,11 +201,14 @@ def write_template(path: Path) -> None:
 def execute(command: Command) -> None:
     if command.mode == "new" and command.output:
         return write_template(command.output)
-    with collector.paused():
+    starting = "torch" not in sys.modules
+    with collector.relaxed():
         from pipeline.run.config import config_files, identity
         from pipeline.run.modes import check, evaluate, export, find_lr, predict, replay, train
         from pipeline.run.processes import launch
 
+    if starting:
+        gc.freeze()  # The libraries' objects stay, so no later collection need search them.
     config, workdir = resolve_config(command), command.workdir
     name = config_files.config_name(command.config) if command.config else "run"
     if command.print_config:

@@ -3,6 +3,7 @@
 Each logs to TensorBoard, scores and saves after every `eval_every` steps, and prints its scores as JSON.
 """
 
+import gc
 import itertools
 import json
 import sys
@@ -67,6 +68,7 @@ def accelerate(job: Job, compile: bool) -> list[float]:
 
 
 def main(route: str, compile: bool, settings: Settings) -> None:
+    gc.freeze()  # As main.py does after its imports.
     if settings.model in USER_MODELS:
         job = user_job(settings)
     else:

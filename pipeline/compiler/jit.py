@@ -55,7 +55,7 @@ def jit(
     if donate and fn is eval_step:
         raise ValueError("eval_step returns no state, so it cannot consume one. Leave out donate=True.")
     if compile and isinstance(backend, str):
-        with collector.paused():
+        with collector.relaxed():
             from pipeline.compiler.tracing import BACKENDS
 
         if backend not in BACKENDS:
@@ -187,7 +187,7 @@ class Jitted:
                 return graph
             reads: set[int] = set()
             try:
-                with state.seeded("compile"), _python_random_kept(), collector.paused():
+                with state.seeded("compile"), _python_random_kept(), collector.relaxed():
                     self._graphs[key] = self._compile(fn, state, inputs, unread, reads)
                 return self._graphs[key]
             except Exception as error:

@@ -1,20 +1,22 @@
-"""Pauses Python's cycle collector."""
+"""Makes Python's cycle collector run less often."""
 
 import contextlib
 import gc
 from collections.abc import Iterator
 
+_NEW_OBJECTS = 50_000
+
 
 @contextlib.contextmanager
-def paused() -> Iterator[None]:
-    """For work that makes many objects that last and no large garbage, such as importing and compiling.
+def relaxed() -> Iterator[None]:
+    """For work that makes many objects that last, such as importing, reading annotations and compiling.
 
-    The collector would otherwise search them again and again, which takes a fifth of the time.
+    The collector would search them again and again, which takes a fifth of the time. Steps keep the usual
+    setting, since one cycle there may hold a batch's activations.
     """
-    was_enabled = gc.isenabled()
-    gc.disable()
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, _NEW_OBJECTS), *older)
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.set_threshold(young, *older)

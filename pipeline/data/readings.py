@@ -52,7 +52,7 @@ class Reading:
         path = self.folder / f"{_key(self.id, inputs)}.safetensors"
         if stored := _load(path, types):
             return stored[0]
-        with collector.paused():
+        with collector.relaxed():
             value = compute_fn()
         _store(path, (value,), types)
         return value
@@ -94,7 +94,7 @@ def read_or_recall(
     request = replace(request, plan=None, device=None)
     read = functools.partial(read_fn, root, copy.deepcopy(settings), request)
     if request.mode == "check" or not config.data.cache_gb > 0:
-        with collector.paused():
+        with collector.relaxed():
             return read()
 
     folder, types = cache_folder(config.data.cache_dir) / "readings", (*types, Evidence, Listing, Reading)
@@ -103,7 +103,7 @@ def read_or_recall(
     places = root, root.absolute(), root.resolve(), os.environ.get("HOME")
     key = _key(types, _source_digest(), versions, places, settings.to_dict(), vars(request))
     path = folder / f"{key}.safetensors"
-    with collector.paused():
+    with collector.relaxed():
         if (stored := _load(path, types)) and stored[0].holds():
             log.info("The data's files have not changed since they were last read, and are not read again.")
             return replace(stored[2], reading=Reading(folder, stored[1]))

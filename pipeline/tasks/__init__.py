@@ -5,6 +5,7 @@ import pkgutil
 import sys
 from collections.abc import Callable
 
+from pipeline.core import collector
 from pipeline.core.errors import InputError
 from pipeline.core.task import Task
 from pipeline.interop.converting import Converter
@@ -29,7 +30,8 @@ def builder(name: str) -> Callable[..., Task]:
             "or set config.task to a function that builds a pipeline.Task from the config."
         )
     try:
-        return importlib.import_module(f"{__name__}.{name}").build_task
+        with collector.relaxed():
+            return importlib.import_module(f"{__name__}.{name}").build_task
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]
         if package not in EXTRAS.get(name, ()):

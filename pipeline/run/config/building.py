@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from pipeline import keys, tasks
+from pipeline.core import collector
 from pipeline.core.errors import InputError
 from pipeline.core.task import Hook, Request, Task
 from pipeline.data import order
@@ -60,7 +61,7 @@ def build_task(config: ConfigDict, request: Request) -> Task:
     if request.data and not takes_request:
         config = copy.deepcopy(config)
         config.data.root = str(request.data)
-    with order.generators_seeded("build", config.seed):
+    with order.generators_seeded("build", config.seed), collector.relaxed():
         task = builder(config, request) if takes_request else builder(config)
     if not isinstance(task, Task):
         raise InputError(f"config.task must return a pipeline.Task, not a {type(task).__name__}.")

@@ -13,6 +13,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from pipeline import configs
+from pipeline.core import collector
 from pipeline.core.errors import InputError, did_you_mean
 
 _BOOLEANS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
@@ -37,7 +38,8 @@ def load_config(spec: str) -> ConfigDict:
     if path.parent != configs.DIRECTORY and str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # A user's config may import the files beside it.
     try:
-        module_spec.loader.exec_module(module)
+        with collector.relaxed():  # A user's config imports their libraries.
+            module_spec.loader.exec_module(module)
         if not callable(getattr(module, "get_config", None)):
             raise InputError(f"{path} must define get_config().")
         if preset and not inspect.signature(module.get_config).parameters:
