@@ -25,13 +25,14 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, key_mask: Tensor, head
     An example with no key gets finite, meaningless values.
     """
     q, k, v = (rearrange(x, "b n (h d) -> b h n d", h=heads) for x in (queries, keys, values))
-    mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=_bias(key_mask, q.dtype)[:, None, None, :])
+    bias = torch.zeros_like(key_mask, dtype=q.dtype).masked_fill(~key_mask, _hidden(q.dtype))
+    mixed = F.scaled_dot_product_attention(q, k, v, attn_mask=bias[:, None, None, :])
     return rearrange(mixed, "b h n d -> b n (h d)")
 
 
-def _bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """What is added to the scores so that only those where `mask` is True count."""
-    return torch.full_like(mask, torch.finfo(dtype).min / 2, dtype=dtype).masked_fill(mask, 0)
+def _hidden(dtype: torch.dtype) -> float:
+    """What is added to a score that must not count. It is finite, so a row with no key has no NaN."""
+    return torch.finfo(dtype).min / 2
 
 
 class Attention(nn.Module):
@@ -74,8 +75,10 @@ class PackedSelfAttention(nn.Module):
 
     def _mix_as_one_sequence(self, projected: Tensor, packing: Packing) -> Tensor:
         q, k, v = projected.unflatten(1, (3, self.heads, -1)).permute(1, 2, 0, 3).unbind()
-        visible = (packing.example[:, None] == packing.example) & packing.real
-        scores = torch.baddbmm(_bias(visible, q.dtype), q, k.mT, alpha=q.shape[-1] ** -0.5)
+        # 1 between rows of different examples and towards padding. Arithmetic is faster here than masks.
+        example = packing.example.float()
+        apart = (example[:, None] - example.where(packing.real, -1)).abs().clamp(max=1).to(q.dtype)
+        scores = torch.baddbmm(apart * _hidden(q.dtype), q, k.mT, alpha=q.shape[-1] ** -0.5)
         return scores.softmax(-1).bmm(v).transpose(0, 1).flatten(1)
 
 

@@ -115,6 +115,17 @@ def test_skipping_dropped_unions_gives_the_step_that_computes_them_all(demo_root
     assert_close((skipping.params, metrics), (whole.params, expected), atol=1e-6)
 
 
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_autocast_changes_the_logits_only_by_rounding(demo_root, split):
+    task = build(demo_root, compile="off", model__appearance_dropout=0.7)
+    batch = batch_of(task, split)
+    torch.manual_seed(0)
+    expected = task.model.train(split == "train")(batch).predicates
+    torch.manual_seed(0)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(task.model(batch).predicates.float(), expected, atol=0.02)
+
+
 def test_a_unions_vector_is_that_of_its_layers_in_their_plain_order(demo_root):
     task = build(demo_root)
     batch, layers = batch_of(task, "train", [0, 1]), task.model.appearance
