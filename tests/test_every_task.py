@@ -150,7 +150,7 @@ def test_resuming_is_exact(name, cache, tmp_path):
 
 
 def test_two_processes_match_one(name, cache, eager, tmp_path):
-    together = {"parallel.sync_batchnorm": True, "parallel.shard_optimizer": True}
+    together = {"parallel.sync_batchnorm": True, "parallel.shard_weights": True}
     run_ranks(tmp_path, 2, train_in_float64, name, tmp_path / "two", COMPARABLE | cache | together)
     assert_same_training(tmp_path / "two", eager)
 

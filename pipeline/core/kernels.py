@@ -17,6 +17,7 @@ from pipeline.core import modes
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("purestep", "DEF")
 _PART_ELEMENTS = 2**18
+_SHORT_VECTOR, _JOINED = 2**11, 32
 
 
 def operator(
@@ -55,8 +56,24 @@ def _norm_dtype(tensors: list[Tensor]) -> torch.dtype:
 def global_norm(tensors: list[Tensor]) -> Tensor:
     """The 2-norm of all the elements, in at least float32."""
     wide = [tensor if tensor.itemsize >= 4 else tensor.float() for tensor in tensors]
-    norms = [tensor.norm() for tensor in wide] if modes.is_transformed() else torch._foreach_norm(wide)
+    norms = (
+        [tensor.norm() for tensor in wide] if modes.is_transformed() else torch._foreach_norm(_joined(wide))
+    )
     return torch.linalg.vector_norm(torch.stack(list(norms))).to(_norm_dtype(tensors))
+
+
+def _joined(tensors: list[Tensor]) -> list[Tensor]:
+    """A CPU makes one call for each tensor's norm, which for a short vector costs more than copying it.
+
+    Matrices stay apart, because the rounding error of a CPU's norm grows with the tensor's length.
+    """
+    if not tensors[0].is_cpu:
+        return tensors
+    short: list[Tensor] = []
+    others: list[Tensor] = []
+    for tensor in tensors:
+        (short if tensor.ndim == 1 and tensor.numel() < _SHORT_VECTOR else others).append(tensor)
+    return [*others, *(torch.cat(short[start : start + _JOINED]) for start in range(0, len(short), _JOINED))]
 
 
 @operator("params", "trace")

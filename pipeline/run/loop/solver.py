@@ -115,7 +115,6 @@ def weights_only_state(
     config: ConfigDict, task: Task, device: torch.device, group: DataParallel
 ) -> TrainState:
     """A state for evaluation, whose optimizer has no moments."""
-    group = DataParallel(group.rank, group.size, shard_weights=config.parallel.shard_weights)
     _move(task, device, group)
     return init_state(
         task,

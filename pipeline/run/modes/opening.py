@@ -6,7 +6,9 @@ from pathlib import Path
 
 from ml_collections import ConfigDict
 
+from pipeline.core import filling
 from pipeline.core.errors import InputError, listed
+from pipeline.core.parallel import DataParallel
 from pipeline.core.state import TrainState
 from pipeline.core.task import Request
 from pipeline.run.config import identity
@@ -57,7 +59,8 @@ def open_state(context: Context, run: RunDir, which: str, request: Request) -> T
     task = context.build_task(dataclasses.replace(request, assets=assets))
     for note in task.notes:
         log.info("%s", note)
-    like = solver.weights_only_state(config, task, context.device, context.group)
+    filling.expect_checkpoint(task.model)
+    like = solver.weights_only_state(config, task, context.device, _group(context, request))
     state = checkpoints.find_weights(run, which, like)
     if state is None:
         raise InputError(f"{run} has no good checkpoint yet.")
@@ -76,4 +79,10 @@ def open_initial_state(context: Context, request: Request) -> TrainState:
     for note in task.notes:
         log.info("%s", note)
     warm_start.warm_start(config, task, source)
-    return solver.weights_only_state(config, task, context.device, context.group)
+    return solver.weights_only_state(config, task, context.device, _group(context, request))
+
+
+def _group(context: Context, request: Request) -> DataParallel:
+    """An export is written by one process, which needs the whole weights."""
+    shards = context.config.parallel.shard_weights and request.mode in ("eval", "predict")
+    return dataclasses.replace(context.group, shard_weights=shards)

@@ -7,7 +7,7 @@ import torch
 from ml_collections import ConfigDict
 from torch.utils.data import IterableDataset
 
-from pipeline.core import state_tree
+from pipeline.core import filling, state_tree
 from pipeline.core.errors import InputError
 from pipeline.core.state import TrainState
 from pipeline.core.task import Batch, Request
@@ -84,6 +84,7 @@ def reopen(workdir: PathLike, config: ConfigDict | None = None) -> ReopenedRun:
         raise InputError(f"The data has changed since {run} was trained.")
     calendar = Calendar.of(config, task)
     optimizer = solver.optimizer_for(task, config, config.optim.horizon or record["horizon"], calendar)
+    filling.expect_checkpoint(task.model)
     like = solver.first_state(config, task, optimizer, context.device, context.group)
     state = storage.read_state(checkpoint.path, like, in_place=True)
     loading.prepare(state)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch.utils.data import IterableDataset
 
+from pipeline.core import filling
 from pipeline.core.errors import InputError
 from pipeline.core.state import TrainState
 from pipeline.core.task import Task
@@ -48,6 +49,8 @@ def find_start(context: Context, task: Task, plan: Plan, horizon: int, resumes: 
     )
     if checkpoint is None:
         warm_start.warm_start(config, task)
+    else:
+        filling.expect_checkpoint(task.model)
     optimizer = solver.optimizer_for(task, config, horizon, plan.calendar)
     state, progress = solver.first_state(config, task, optimizer, context.device, group), Progress()
     if checkpoint:

@@ -77,21 +77,20 @@ def _is_ours(path: Path) -> bool:
 
 
 def _from_checkpoint(checkpoint: Checkpoint, part: str) -> Weights:
-    fields: dict[str, dict[str, Any]] = {"params": {}, "buffers": {}, "ema": {}}
-    for name, tensor in checkpoint.tensors.items():
-        field, _, rest = name.partition(".")
-        fields.get(field, {})[rest] = tensor
-    parts = ["params", "ema"] if fields["ema"] else ["params"]
+    stored = checkpoint.meta["checksums"]
+    parts = ["params", "ema"] if any(name.startswith("ema.") for name in stored) else ["params"]
     if part and part not in parts:
         raise InputError(f"{checkpoint.path} has no part {part!r}. It has {' and '.join(parts)}.")
-    trained = fields["ema"] if part == "ema" else fields["params"] | fields["buffers"]
+    fields = ("ema.",) if part == "ema" else ("params.", "buffers.")
+    tensors, _ = orbax_io.read(checkpoint.path, {name for name in stored if name.startswith(fields)})
+    trained = {name.partition(".")[2]: tensor for name, tensor in tensors.items()}
     frozen = read_frozen(checkpoint.path, checkpoint.meta)
     weights = Weights(
         str(checkpoint.path),
         trained | frozen,
         unstored={name: entry for name, entry in checkpoint.meta["frozen"].items() if name not in frozen},
         notes=("These are the raw weights; the part 'ema' has their averages.",)
-        if fields["ema"] and not part
+        if "ema" in parts and not part
         else (),
     )
     if (run := _run_around(checkpoint.path)) is None:
