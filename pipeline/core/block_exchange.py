@@ -169,7 +169,8 @@ def host_group_name() -> str:
     world: Any = dist.group.WORLD
     if world not in _HOST_GROUPS:
         timeout = world._get_backend(world._device_types[0]).options._timeout
-        _HOST_GROUPS[world] = dist.new_group(backend="gloo", timeout=timeout).group_name
+        group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        _HOST_GROUPS[world] = group.group_name
     return _HOST_GROUPS[world]
 
 

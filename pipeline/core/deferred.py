@@ -120,7 +120,7 @@ class _Cast(Deferred):
     """A weight in another dtype, as autocast makes them. It gets memory of its own once it is written to."""
 
     _parent: Deferred
-    _values: Tensor | None = None
+    _written: Tensor | None = None
 
     def __new__(cls, parent: Deferred, dtype: torch.dtype) -> "_Cast":
         with _disable_current_modes():
@@ -130,11 +130,11 @@ class _Cast(Deferred):
         return self
 
     def fetch(self) -> Tensor:
-        return self._parent.fetch().to(self.dtype, copy=True) if self._values is None else self._values
+        return self._parent.fetch().to(self.dtype, copy=True) if self._written is None else self._written
 
     def writable(self, func: Any) -> Writable:
-        self._values = self.fetch()
-        return self._values, lambda: None
+        self._written = self.fetch()
+        return self._written, lambda: None
 
 
 def fetched(tree: Any) -> Any:

@@ -16,7 +16,7 @@ class GradientSum:
     """Every process sends the same buckets in the same order, whichever weights its loss has used."""
 
     def __init__(self, leaves: Mapping[str, Tensor]) -> None:
-        names = list(reversed(leaves))  # The backward pass finishes the last layers first.
+        names = list(leaves)[::-1]  # The backward pass finishes the last layers first.
         quarter = sum(leaf.numel() * leaf.itemsize for leaf in leaves.values()) // 4
         limit = min(max(quarter, _SMALLEST_BUCKET), _LARGEST_BUCKET)
         buckets = parallel.buckets([leaves[name] for name in names], limit)

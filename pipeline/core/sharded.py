@@ -37,15 +37,15 @@ class Sharded(Deferred):
     def fetch(self) -> Tensor:
         lender = modes.lender()
         whole = lender.whole(self.share) if lender else None
-        return self.gather() if whole is None else whole
+        return self.whole() if whole is None else whole
 
     def writable(self, func: Any) -> Writable:
         _before_writing()
         # Every process draws the whole, so that the values do not depend on the number of processes.
-        whole = self.share.new_empty(self.shape) if func in _DRAWS else self.gather()
+        whole = self.share.new_empty(self.shape) if func in _DRAWS else self.whole()
         return whole, lambda: self.share.copy_(shards.own(whole, self.group.rank, self.group.size))
 
-    def gather(self) -> Tensor:
+    def whole(self) -> Tensor:
         """A whole copy. Every process must call it."""
         if modes.is_tracing():
             raise modes.UntraceableError("it needs the whole of a sharded tensor outside the model")

@@ -83,7 +83,7 @@ def gather_state(state: TrainState) -> TrainState:
 
     def join(shares: dict[str, Tensor]) -> dict[str, Tensor]:
         if group.shard_weights:
-            return {name: t.gather() if isinstance(t, Sharded) else t for name, t in shares.items()}
+            return {name: t.whole() if isinstance(t, Sharded) else t for name, t in shares.items()}
         return shards.joined(shares, state.params, group)
 
     whole = _convert(state, join, False, False)

@@ -111,7 +111,9 @@ def start_sum(
             whole = wholes[n]
             if whole is None or len(whole) % size:
                 rows.zero_()
-            for rank in range(size) if whole is not None else ():
+            if whole is None:
+                continue
+            for rank in range(size):
                 part = own(whole, rank, size)
                 rows[rank, : part.numel()].view(part.shape).copy_(part)
         table = _as_real(table)

@@ -133,7 +133,7 @@ def _flatten(state: TrainState) -> tuple[list[Any], tuple[Any, ...]]:
 
 
 def _unflatten(children: Iterable[Any], static: tuple[Any, ...]) -> TrainState:
-    task, optimizer, settings, *lengths = static
+    settings, lengths = static[2], static[3:]
     if lengths:
         leaves, structure = pytree.tree_flatten(list(children))
         children = structure.unflatten(
@@ -142,7 +142,7 @@ def _unflatten(children: Iterable[Any], static: tuple[Any, ...]) -> TrainState:
                 for leaf, length in zip(leaves, lengths[0], strict=True)
             ]
         )
-    return TrainState(*children, *(task, optimizer, settings))
+    return TrainState(*children, *static[:3])
 
 
 def _has_rows(leaf: Any) -> bool:
