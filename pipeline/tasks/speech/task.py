@@ -154,7 +154,7 @@ def _check_lengths(
     tally: Tally,
 ) -> None:
     """Counts cut answers, and refuses a row that the language model has no room for."""
-    for index in np.flatnonzero(cut):
+    for index in np.flatnonzero(cut).tolist():
         limit = f"config.data.max_answer_tokens={config.data.max_answer_tokens}"
         tally.add(f"Answers of {name} cut to {limit}", split.utterances[index].id)
     needed = sizes[:, 2] + np.maximum(sizes[:, 1], 0 if name == "train" else config.predict.max_new_tokens)
