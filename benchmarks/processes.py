@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import pipeline
 from pipeline import optim
+from pipeline.core.deferred import Deferred
 
 BATCH_SIZE, STEPS, ROUNDS = 64, 3, 9
 
@@ -28,6 +29,8 @@ class Traffic(TorchDispatchMode):
         self.calls = self.bytes = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, Deferred) for kind in types):
+            return NotImplemented  # A sharded weight goes first, so that the gathering is seen here.
         if func.namespace == "_c10d_functional" and "wait" not in func.__name__:
             self.calls, self.bytes = self.calls + 1, self.bytes + args[0].nbytes
         return func(*args, **(kwargs or {}))
@@ -46,6 +49,10 @@ def stepper(group: pipeline.DataParallel, device: torch.device) -> Callable[[], 
     state = pipeline.init_state(
         task, optim.adamw(1e-3, eps=1e-4, clip_norm=1.0), device=device, parallel=group
     )
+    return steps_from(state, batch)
+
+
+def steps_from(state: pipeline.TrainState, batch: Any) -> Callable[[], float]:
     jitted = pipeline.jit(pipeline.train_step, donate=True, compile=False)
 
     def step() -> float:
@@ -63,10 +70,12 @@ def main() -> None:
     routes = {
         "alone": stepper(pipeline.DataParallel(), device) if group.rank == 0 else lambda: 0.0,
         "together": stepper(group, device),
-        "sharded": stepper(pipeline.DataParallel.current(shard_optimizer=True), device),
+        "optimizer": stepper(pipeline.DataParallel.current(shard_optimizer=True), device),
+        "weights": stepper(pipeline.DataParallel.current(shard_weights=True), device),
     }
     traffic = {name: Traffic() for name in routes}
     for name, step in routes.items():
+        step()  # Sharded weights are fetched ahead from the second step on.
         with traffic[name]:
             step()
     seconds: dict[str, list[float]] = {name: [] for name in routes}

@@ -22,6 +22,7 @@ from torch.nn import functional as F
 
 import pipeline
 from benchmarks import timing
+from benchmarks.processes import steps_from
 from pipeline import optim
 from pipeline.configs.base import get_config
 from pipeline.run.processes import exchange, launch
@@ -53,14 +54,7 @@ def our_step(batch: Tensor) -> Callable[[], float]:
         parallel=pipeline.DataParallel.current(shard_weights=True),
         donate=True,
     )
-    jitted = pipeline.jit(pipeline.train_step, donate=True, compile=False)
-
-    def step() -> float:
-        nonlocal state
-        state, metrics = jitted(state, batch)
-        return float(metrics["loss"])
-
-    return step
+    return steps_from(state, batch)
 
 
 def torchs_step(batch: Tensor) -> Callable[[], float]:

@@ -242,6 +242,7 @@ def check_tensors(group):
         lambda x: torch.stack([x.norm(), x.max(), x.T.reshape(-1)[7], x.split(2)[1].sum()]),
         lambda x: x.__setitem__((slice(1, 4), 2), -1.0) or x,
         lambda x: torch._foreach_mul_([x, x.new_ones(1)], 2) and x,
+        lambda x: x.gather(1, torch.ones(5, 1, dtype=torch.int64)),
         lambda x: x.clone().copy_(x.flip(0)).sub_(x),
         lambda x: torch.tensor(copy.deepcopy(x).tolist()),
     ]

@@ -130,6 +130,6 @@ def own_shares(tensors: dict[str, Tensor], group: DataParallel) -> dict[str, Ten
 
 def split_like(new: Any, old: Any) -> Any:
     """Nested dicts in which a whole tensor is split if it takes the place of a sharded one."""
-    if isinstance(new, dict) and isinstance(old, dict):
+    if type(new) is dict and type(old) is dict:
         return {key: split_like(node, old.get(key)) for key, node in new.items()}
     return split(new, old.group) if isinstance(old, Sharded) and isinstance(new, Tensor) else new
