@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 import pipeline
 from pipeline import InputError, from_jax, optim, to_jax
 from pipeline.core import state_tree
-from pipeline.run.store import orbax_io
+from pipeline.run.store import any_orbax
 from tests.helpers import assert_same, make_batch, mlp_task, run_steps
 
 DTYPES = "float32 bfloat16 float16 float8_e4m3fn complex64 int8 uint8 int16 int32 uint32".split()  # noqa: SIM905
@@ -179,7 +179,7 @@ def test_like_checks_a_plain_tree_too():
 def test_the_tree_has_the_names_of_a_checkpoint_and_either_comes_back(tmp_path):
     state = trained(2**40)
     pipeline.save(tmp_path, state)
-    stored = orbax_io.read_tree(tmp_path / "state")
+    stored = any_orbax.read_tree(tmp_path / "state")
     assert jax.tree.structure(stored) == jax.tree.structure(to_jax(state))
     assert_same(from_jax(stored, like=pytree.tree_map(torch.zeros_like, state)), state)
 

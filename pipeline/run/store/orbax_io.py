@@ -17,9 +17,7 @@ from pipeline.core.errors import InputError, RunError, listed
 from pipeline.core.raw import raw_bytes
 from pipeline.core.sharding import Part
 from pipeline.run.store import arrays, checksums, damage, orbax_files
-from pipeline.run.store.any_orbax import read_tree as read_tree
 from pipeline.run.store.checksums import Span
-from pipeline.run.store.checksums import describe as describe
 from pipeline.run.store.damage import DamagedCheckpointError as DamagedCheckpointError
 from pipeline.run.store.peers import ALONE, Peers
 

@@ -15,7 +15,7 @@ from pipeline.core.task import Task
 from pipeline.interop import converting, transfer
 from pipeline.interop.transfer import LoadReport
 from pipeline.interop.weight_files import Weights
-from pipeline.run.store import orbax_io, weight_sources
+from pipeline.run.store import checksums, weight_sources
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def _load(
     task: Task, source: Weights, exclude: Sequence[str], renames: Mapping[str, str] | None, option: str
 ) -> LoadReport:
     def is_pretrained(name: str, weight: Tensor) -> bool:
-        return orbax_io.describe(weight) == source.unstored[name]
+        return checksums.describe(weight) == source.unstored[name]
 
     return transfer.transfer(task, source, exclude, renames, is_pretrained, option)
 

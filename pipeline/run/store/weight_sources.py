@@ -10,7 +10,7 @@ from pipeline.core.errors import InputError, listed
 from pipeline.interop import weight_files
 from pipeline.interop.weight_files import Weights
 from pipeline.run.config import config_files
-from pipeline.run.store import checkpoints, orbax_io, records
+from pipeline.run.store import any_orbax, checkpoints, orbax_io, records
 from pipeline.run.store.checkpoints import Checkpoint
 from pipeline.run.store.frozen import read as read_frozen
 from pipeline.run.store.rundir import RunDir
@@ -131,7 +131,7 @@ def _latest_step(path: Path) -> Path:
 
 def _read_tree(path: Path) -> Any:
     try:
-        tree = orbax_io.read_tree(path)
+        tree = any_orbax.read_tree(path)
     except (MemoryError, ImportError, PermissionError):
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds.
