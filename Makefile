@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := build/lowest
 
-.PHONY: run test test-lowest lint
+.PHONY: run test test-lowest lint gpu-check
 
 run: .venv/.base
 	$(BIN)/python main.py --config=configs/sgg.py
@@ -16,6 +16,12 @@ test-lowest:
 	$(LOWEST)/bin/python -m pip install --quiet uv
 	$(LOWEST)/bin/uv pip install --quiet --python $(LOWEST) --resolution lowest-direct -r pyproject.toml --extra dev
 	PIPELINE_TEST_LOWEST=1 $(LOWEST)/bin/python -m pytest -n 2
+
+# For a machine with a GPU: the tests that need one, then whole runs on generated data, as a table for the manual.
+gpu-check: .venv/.benchmarks
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no CUDA device.")'
+	$(BIN)/python -m pytest -n 4 -m gpu
+	$(BIN)/python -m benchmarks.runs --models=transformer,convnet --share=0.25 --config.device=cuda
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -33,3 +39,7 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@ .venv/.base
+
+.venv/.benchmarks: .venv/.dev
+	$(BIN)/python -m pip install --quiet --editable '.[benchmarks]'
+	touch $@

@@ -109,7 +109,10 @@ def main(overrides: Overrides, stray: list[str]) -> None:
         raise app.UsageError(f"Unknown: {unknown}. The models are {list(MODELS)}, the peers {list(PEERS)}.")
     if not DATA.value and (needing := [name for name in names if MODELS[name].folder]):
         raise app.UsageError(f"{needing[0]} needs --data.")
-    data, peers = DATA.value and Path(DATA.value).absolute(), [PEERS[p] for p in PEERS if p in CHOSEN.value]
+    data, peers = (
+        Path(DATA.value).absolute() if DATA.value else None,
+        [PEERS[p] for p in PEERS if p in CHOSEN.value],
+    )
     print(timing.describe(launch.choose_device(dict(overrides).get("device") or "auto")), end="\n\n")
     head = ["Seconds", *peers, OURS, COLD, f"Against the {peers[0].lower()}", "Against the best", "Scores"]
     print(timing.table([head]), flush=True)

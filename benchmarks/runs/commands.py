@@ -56,7 +56,7 @@ def run_peer(route: str, compile: bool, name: str, workload: Workload, caches: C
     with tempfile.TemporaryDirectory() as folder:
         settings = Settings(
             model=name,
-            data=workload.data and str(workload.data),
+            data=str(workload.data) if workload.data else None,
             overrides=list(workload.overrides),
             folder=folder,
             device=str(launch.choose_device(config.device)),

@@ -56,7 +56,7 @@ def main(overrides: Overrides, stray: list[str]) -> int:
     if not DATA.value and (needing := [name for name in NAMES.value if MODELS[name].folder]):
         raise app.UsageError(f"{needing[0]} needs --data.")
     print(timing.describe(launch.choose_device(dict(overrides).get("device") or "auto")))
-    data, agree = DATA.value and Path(DATA.value).absolute(), True
+    data, agree = Path(DATA.value).absolute() if DATA.value else None, True
     for name in NAMES.value:
         model = dataclasses.replace(MODELS[name], batches=BATCHES.value or MODELS[name].batches)
         print(f"\n### {name}\n", flush=True)

@@ -30,7 +30,7 @@ KINDS = {
 
 
 def main(_arguments: list[str]) -> None:
-    workload = Workload(MODELS[MODEL.value], DATA.value and Path(DATA.value).absolute())
+    workload = Workload(MODELS[MODEL.value], Path(DATA.value).absolute() if DATA.value else None)
     config = workload.config(("compile", "on" if COMPILE.value else "off"))
     state, batches = ours.start(config, workload.model.batches)
     step = compiling.donating_step(COMPILE.value)

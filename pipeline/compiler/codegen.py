@@ -33,7 +33,7 @@ def compile_graph(
     with (
         torch.no_grad(),
         config.patch({"cpp.vec_isa_ok": True} if trusted else {}),
-        torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + fingerprint),
+        torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + fingerprint),  # type: ignore[attr-defined]
         cpp_units.gathering(),
     ):
         return standalone_compile(

@@ -221,7 +221,9 @@ def test_the_deterministic_roi_align_is_traced(device):
 
 def test_a_step_compiles_after_tf32_was_chosen_in_torchs_current_way(monkeypatch, request):
     compiled = []
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_, **__: compiled.append(1) or graph)
+    monkeypatch.setattr(
+        "pipeline.compiler.codegen.compile_graph", lambda graph, *_, **__: compiled.append(1) or graph
+    )
     monkeypatch.setattr(tracing, "_shared", type(tracing._shared)())
     matmul = torch.backends.cuda.matmul
     request.addfinalizer(functools.partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))

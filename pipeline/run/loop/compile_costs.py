@@ -22,6 +22,7 @@ from pipeline.core.task import Batch
 from pipeline.data import order
 from pipeline.run.feed.loading import Feed
 from pipeline.run.feed.training import training_batches
+from pipeline.run.processes import exchange
 
 # All in seconds.
 _SAVED_PER_OPERATION = 18e-6
@@ -40,6 +41,7 @@ def steps_to_repay(state: TrainState, feed: Feed) -> float:
         training_batches(state, feed, range(_BATCHES_FOR_SHAPES), bucketed=True)
     ) as batches:
         graphs = len({tuple(getattr(leaf, "shape", ()) for leaf in pytree.tree_leaves(b)) for b in batches})
+    graphs = max(exchange.gather(feed.plan.group, graphs))  # All processes must try the step, or none.
     if graphs > _BATCHES_FOR_SHAPES // 2:
         return math.inf
     count = _BATCHES_FOR_WORK if state.task.bucket_fn else 1

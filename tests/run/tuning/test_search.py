@@ -223,7 +223,9 @@ def test_a_higher_metric_wins_when_the_mode_is_max(tmp_path):
 def test_trials_that_differ_in_rate_and_decay_compile_once(tmp_path, monkeypatch):
     compiled = []
     monkeypatch.setattr(tracing, "_shared", type(tracing._shared)())
-    monkeypatch.setattr("torch._inductor.compile", lambda graph, *_, **__: compiled.append(graph) or graph)
+    monkeypatch.setattr(
+        "pipeline.compiler.codegen.compile_graph", lambda graph, *_, **__: compiled.append(graph) or graph
+    )
     space = (("optim.lr", "log_uniform", 1e-3, 0.1), ("optim.weight_decay", "uniform", 0.0, 0.5))
     searches.tune(tmp_path, space, {**SHORT, "tune.trials": 3, "compile": "on"})
     assert all("Compiling graph 1" in (folder(tmp_path, n) / "log.txt").read_text() for n in range(3))
