@@ -27,7 +27,7 @@ from pipeline import optim
 from pipeline.configs.base import get_config
 from pipeline.run.processes import exchange, launch
 
-LAYERS, WIDTH, BATCH_SIZE, TOKENS, ROUNDS = 8, 1024, 8, 32, 7
+LAYERS, WIDTH, BATCH_SIZE, TOKENS, ROUNDS = 8, 1024, 8, 32, 5
 RATE, EPS = 1e-4, 1e-4
 
 

@@ -63,7 +63,9 @@ def loss_fn(model, batch):
 def distilling_loss(model, batch, *, state):
     tokens = batch["tokens"][:, :-1]
     teacher = pipeline.apply_model(state, lambda averaged: averaged(tokens), ema=True)
-    return loss_fn(model, batch) + F.mse_loss(model(tokens), teacher)
+    # Each process multiplies a sharded weight by its own data.
+    prior = (state.ema["head.bias"] * tokens.float().mean()) @ model.head.bias
+    return loss_fn(model, batch) + F.mse_loss(model(tokens), teacher) + prior / 10
 
 
 def sharpness_aware(state, batch):

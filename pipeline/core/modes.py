@@ -16,6 +16,9 @@ class UntraceableError(Exception):
 class Lender(Protocol):
     """What the collectives need of `lending.Lender`, while a model runs on sharded weights."""
 
+    tables: list[Any]
+    """The sets of weights that are being served."""
+
     def meet(self, reason: str) -> None:
         """Serves the other processes' requests for weights until all of them have come here."""
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pipeline.core import modes, parallel, shards
+from pipeline.core import loss_state, modes, parallel, shards
 from pipeline.core.deferred import Deferred, Writable, fetched
 from pipeline.core.parallel import DataParallel
 
@@ -49,7 +49,7 @@ class Sharded(Deferred):
         """A whole copy. Every process must call it."""
         if modes.is_tracing():
             raise modes.UntraceableError("it needs the whole of a sharded tensor outside the model")
-        parallel.meet("an operator that needs the whole of a sharded tensor")
+        parallel.meet(f"an operator that needs the whole of a sharded tensor of shape {list(self.shape)}")
         return shards.start_gather([self.share], [len(self)], self.group.size)()[0]
 
     @classmethod
@@ -81,7 +81,12 @@ def _goes_row_by_row(func: Any, args: Sequence[Any], kwargs: dict[str, Any], lik
         return False
     if func._schema.is_mutable and args[0] is not like:
         return False
-    return all(_spreads_over(item, like) for item in args if isinstance(item, Tensor))
+    tensors, lender = [item for item in args if isinstance(item, Tensor)], modes.lender()
+    # Where processes work on their own batches, an operand may differ between them. Rows would then be mixed.
+    own_data = loss_state.is_running() or not all(isinstance(tensor, Sharded) for tensor in tensors)
+    if lender and lender.tables and own_data and not func.is_view:
+        return False
+    return all(_spreads_over(tensor, like) for tensor in tensors)
 
 
 def _spreads_over(tensor: Tensor, like: Sharded) -> bool:
