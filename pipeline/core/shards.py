@@ -56,7 +56,9 @@ def joined(
 def join_into(wholes: Mapping[str, Tensor], shares: Mapping[str, Tensor], group: DataParallel) -> None:
     """Overwrites each whole tensor with the shares of all processes. Every process must call it."""
     parallel.meet("a gathering of sharded tensors")
-    _start_gather(list(shares.values()), [wholes[name] for name in shares], group.size)()
+    parts, targets = list(shares.values()), [wholes[name] for name in shares]
+    for bucket in parallel.buckets(targets):  # One at a time, so that their buffers stay small.
+        _start_gather([parts[n] for n in bucket], [targets[n] for n in bucket], group.size)()
 
 
 def start_gather(shares: Sequence[Tensor], lengths: Sequence[int], size: int) -> Pending:
