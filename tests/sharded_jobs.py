@@ -113,12 +113,14 @@ CASES = {
             {"layers": optim.from_torch(torch.optim.RMSprop, 0.003, eps=1e-3, clip_norm=0.1), "*": SGD}
         )
     ),
-    "sharpness-aware": Case(
+    "sharpness-aware": Case(SGD, pipeline.make_step(sharpness_aware)),
+    "sharpness-aware, traced": Case(
         SGD, pipeline.make_step(sharpness_aware), backend="fx", fallback="needs the whole"
     ),
     "two updates": Case(SGD, pipeline.one_step(in_turn)),
     "two updates, traced": Case(SGD, pipeline.one_step(in_turn), backend="fx"),
-    "traced": Case(loss=distilling_loss, backend="fx", reentrant=False),
+    "traced": Case(backend="fx"),
+    "teacher, traced": Case(loss=distilling_loss, backend="fx", reentrant=False),
     "inductor": Case(SGD, backend="inductor"),
     "overlapped": Case(branches=True, shard_weights=False, options={"accum_steps": 2}),
     "overlapped, reentrant": Case(branches=True, shard_weights=False, reentrant=True),

@@ -12,7 +12,7 @@ from tests.runs import run_ranks
 
 ALONE = pipeline.DataParallel()
 ON_THREE = ["plain", "all-gather and reduce-scatter", "checkpointed", "overlapped"]
-ON_REQUEST = ["inductor", "two updates, traced", "overlapped, traced"]
+ON_REQUEST = ["inductor", *(name for name in sharded_jobs.CASES if name.endswith(", traced"))]
 
 
 @functools.cache
