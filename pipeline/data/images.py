@@ -132,8 +132,11 @@ def _stored_frame(path: Path) -> Frame:
         return Frame(size, int(orientation) if orientation in range(1, 9) else 1)
 
 
-def read_image(path: Path) -> Image.Image:
-    """The upright RGB image. Transparent parts are white; 16-bit values are scaled to 8 bits."""
+def read_image(path: Path, *, keep_grey: bool = False) -> Image.Image:
+    """The upright RGB image. Transparent parts are white; 16-bit values are scaled to 8 bits.
+
+    With `keep_grey`, a grey image keeps its one channel, which is a third of the work to resize.
+    """
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored)
         if image.mode.startswith("I"):
@@ -143,7 +146,7 @@ def read_image(path: Path) -> Image.Image:
             image = _eight_bit(values * 255 if values.max() <= 1 else values)
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return image if image.mode == "RGB" or (keep_grey and image.mode == "L") else image.convert("RGB")
 
 
 def _eight_bit(values: np.ndarray) -> Image.Image:

@@ -82,8 +82,9 @@ class FeatureStore:
         return known[1]
 
     def _read_pixels(self, path: Path) -> Tensor:
-        image = read_image(path)
-        return torch.from_numpy(np.array(image.resize(self._resized(image.size), Image.Resampling.BILINEAR)))
+        image = read_image(path, keep_grey=True)
+        resized = image.resize(self._resized(image.size), Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.array(resized.convert("RGB")))
 
     def _resized(self, size: tuple[int, int]) -> tuple[int, int]:
         width, height = (max(1, round(side * self._image_size / max(size))) for side in size)

@@ -16,6 +16,7 @@ Net = TypeVar("Net", bound=nn.Module)
 
 _OUTPUTS, _INPUTS = 4, 6  # The sides of a tile.
 _POINTS = (0, 1, -1, 0.5, -2)  # Where the polynomials are evaluated, besides infinity.
+_POINTWISE = (0, 0), (1, 1), (1, 1), _INPUTS**2  # Padding, stride, dilation and groups.
 _LEAST_CHANNELS = 128  # With fewer, transforming the tiles costs more than it saves.
 
 
@@ -37,30 +38,43 @@ def for_cpu(net: Net) -> Net:
 def _suits_winograd(conv: nn.Conv2d) -> bool:
     shape = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
     wide = min(conv.in_channels, conv.out_channels) >= _LEAST_CHANNELS
-    return wide and shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros")
+    plain = shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") and conv.weight.dtype == torch.float32
+    return wide and plain and torch.backends.mkldnn.is_available()
 
 
 class WinogradConv:
     """A 3 x 3 convolution with a stride and a padding of 1. Its weights take four times the memory."""
 
     def __init__(self, conv: nn.Conv2d) -> None:
-        to_filter = _evaluation(3)
-        filters = conv.weight.detach().permute(2, 3, 1, 0).reshape(9, -1)
-        filters = torch.kron(to_filter, to_filter).to(filters) @ filters
-        self.filters = filters.view(-1, conv.in_channels, conv.out_channels)
-        self.to_tile = _evaluation(_INPUTS).inverse().T.contiguous().to(filters)
-        self.to_output = _evaluation(_OUTPUTS).T.contiguous().to(filters)
+        to_filter, self.to_tile, self.to_output = (
+            torch.kron(matrix, matrix).to(conv.weight)
+            for matrix in (
+                _evaluation(3),
+                _evaluation(_INPUTS).inverse().T.contiguous(),
+                _evaluation(_OUTPUTS).T.contiguous(),
+            )
+        )
+        filters = (to_filter @ conv.weight.detach().reshape(-1, 9).T).view(-1, conv.in_channels, 1, 1)
+        # The 36 matrix products are one grouped convolution, whose weights oneDNN can lay out once. `bmm`
+        # would do so at every call, which takes longer than multiplying does.
+        self.filters = torch.ops.mkldnn._reorder_convolution_weight(filters, *_POINTWISE)
         self.bias = None if conv.bias is None else conv.bias.detach()
 
     def __call__(self, x: Tensor) -> Tensor:
         """[images, channels, height, width], and the same with the channels last in memory."""
-        images, channels, height, width = x.shape
+        images, _, height, width = x.shape
         below, right = -height % _OUTPUTS, -width % _OUTPUTS
         padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + right, 1, 1 + below))
-        tiles = padded.unfold(1, _INPUTS, _OUTPUTS).unfold(2, _INPUTS, _OUTPUTS).permute(4, 5, 0, 1, 2, 3)
-        products = _on_both_axes(self.to_tile, tiles).view(_INPUTS**2, -1, channels).bmm(self.filters)
-        y = _on_both_axes(self.to_output, products).view(_OUTPUTS, _OUTPUTS, *tiles.shape[2:5], -1)
-        y = y.permute(2, 3, 0, 4, 1, 5).reshape(images, height + below, width + right, -1)[:, :height, :width]
+        tiles = padded.unfold(1, _INPUTS, _OUTPUTS).unfold(2, _INPUTS, _OUTPUTS).movedim(3, 5)
+        grid = tiles.shape[:3]
+        values = _on_each_tile(self.to_tile, tiles, grid).view(*grid, -1).permute(0, 3, 1, 2)
+        products = torch.ops.mkldnn._convolution_pointwise(
+            values, self.filters, None, *_POINTWISE, "none", [], ""
+        )
+        y = _on_each_tile(self.to_output, products.permute(0, 2, 3, 1), grid).view(
+            *grid, _OUTPUTS, _OUTPUTS, -1
+        )
+        y = y.transpose(2, 3).reshape(images, height + below, width + right, -1)[:, :height, :width]
         return (y if self.bias is None else y + self.bias).contiguous().permute(0, 3, 1, 2)
 
 
@@ -70,6 +84,6 @@ def _evaluation(coefficients: int) -> Tensor:
     return torch.cat([powers, torch.eye(coefficients, dtype=torch.float64)[-1:]])
 
 
-def _on_both_axes(matrix: Tensor, tiles: Tensor) -> Tensor:
-    """`matrix` [n, 6] applied to the rows and the columns of `tiles` [6, 6, ...], as [n, n, the rest]."""
-    return matrix @ (matrix @ tiles.reshape(_INPUTS, -1)).view(len(matrix), _INPUTS, -1)
+def _on_each_tile(matrix: Tensor, tiles: Tensor, grid: torch.Size) -> Tensor:
+    """`matrix` [n, 36] times `tiles` [*grid, 36 x channels], as [tiles, n, channels]."""
+    return matrix.expand(grid.numel(), -1, -1).bmm(tiles.reshape(grid.numel(), _INPUTS**2, -1))

@@ -11,14 +11,18 @@ from torchvision.ops import roi_align
 
 import pipeline
 from pipeline.core.errors import InputError
+from pipeline.data.images import read_image
 from pipeline.nn.packing import pack
 from pipeline.tasks.sgg import appearance
 from pipeline.tasks.sgg.backbone import Backbone
+from pipeline.tasks.sgg.features import FeatureStore
 from pipeline.tasks.sgg.geometry import pair_features, pair_masks
 from pipeline.tasks.sgg.pooling import Pooler
 from pipeline.tasks.sgg.winograd import WinogradConv, for_cpu
 from tests.helpers import assert_close, assert_same
 from tests.tasks.sgg.harness import batch_of, build, examples_of, load, tiny_config
+
+HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 def test_hits_and_misses_give_the_same_bits_and_hits_decode_nothing(demo_root):
@@ -134,11 +138,12 @@ def test_a_unions_vector_is_that_of_its_layers_in_their_plain_order(demo_root):
     assert_close(layers(batch)[1], layers.union_mlp(summed.relu().flatten(1)), atol=1e-6)
 
 
+@pytest.mark.skipif(not HAS_ONEDNN, reason="This build of torch has no oneDNN.")
 @pytest.mark.parametrize(("height", "width", "bias"), [(8, 12, False), (5, 7, True), (1, 2, True)])
 def test_winograds_convolution_equals_the_plain_one(height, width, bias):
-    conv = torch.nn.Conv2d(3, 5, 3, padding=1, bias=bias).double()
-    x = torch.randn(2, 3, height, width, dtype=torch.float64)
-    torch.testing.assert_close(WinogradConv(conv)(x), conv(x), atol=1e-12, rtol=0)
+    torch.manual_seed(0)
+    conv, x = torch.nn.Conv2d(3, 5, 3, padding=1, bias=bias), torch.randn(2, 3, height, width)
+    torch.testing.assert_close(WinogradConv(conv)(x), conv(x))
 
 
 @pytest.mark.parametrize("name", ["resnet18", "test_convnext", "test_efficientnet", "test_vit"])
@@ -146,9 +151,19 @@ def test_the_backbones_copy_for_the_cpu_gives_its_maps_and_leaves_it_alone(name)
     backbone = Backbone(tiny_config("", model__backbone=name).model, load_weights=True)
     before = {name: weight.stride() for name, weight in backbone.state_dict().items()}
     fast, pixels = for_cpu(backbone), torch.randint(255, (50, 64, 3), dtype=torch.uint8)
-    assert any(isinstance(layer.forward, WinogradConv) for layer in fast.modules()) == (name == "resnet18")
+    assert any(isinstance(layer.forward, WinogradConv) for layer in fast.modules()) == (
+        name == "resnet18" and HAS_ONEDNN
+    )
     torch.testing.assert_close(fast(pixels), backbone(pixels), atol=1e-4, rtol=2**-10)
     assert {name: weight.stride() for name, weight in backbone.state_dict().items()} == before
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB"])
+def test_the_backbone_gets_the_pixels_of_the_resized_colour_image(tmp_path, mode):
+    Image.effect_noise((90, 50), 60).convert(mode).save(tmp_path / "image.png")
+    expected = read_image(tmp_path / "image.png").resize((45, 25), Image.Resampling.BILINEAR)
+    pixels = FeatureStore(tmp_path, 0, image_size=45).request(tmp_path / "image.png").pixels
+    assert (pixels.shape, pixels.numpy().tobytes()) == ((25, 45, 3), expected.tobytes())
 
 
 def test_a_file_that_changes_during_a_run_gets_new_maps(demo_root, tmp_path):
