@@ -14,8 +14,8 @@ from torch import Tensor
 from pipeline.data.cache import FeatureCache, file_key, stage_key
 from pipeline.data.images import MAX_IMAGE_BYTES, read_image
 from pipeline.tasks.sgg.backbone import Backbone
+from pipeline.tasks.sgg.cpu_copy import for_cpu
 from pipeline.tasks.sgg.scenes import Scene
-from pipeline.tasks.sgg.winograd import for_cpu
 
 _VERSION = 2  # Raise it when the way from a file to its maps changes.
 _MEMORY_BYTES = 2**28  # Of maps that are also kept in memory.
@@ -66,7 +66,7 @@ class FeatureStore:
         pixels = self._read_pixels(image.path) if image.pixels is None else image.pixels
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
             if device.type == "cpu":
-                backbone = self._cpu_backbone = self._cpu_backbone or for_cpu(backbone)
+                backbone = self._cpu_backbone = self._cpu_backbone or for_cpu(backbone, pixels)
             return {str(level): values for level, values in enumerate(backbone(pixels.to(device)))}
 
     def _key(self, path: Path) -> str:

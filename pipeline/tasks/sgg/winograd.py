@@ -1,18 +1,13 @@
-"""A copy of a frozen convolutional network that runs faster on a CPU, with the same results up to rounding.
+"""A frozen 3 x 3 convolution on a CPU, by Winograd's algorithm.
 
-A plain 3 x 3 convolution already runs at the processor's peak, so only fewer multiplications make it
-faster. Winograd's algorithm makes 4 x 4 outputs from 6 x 6 inputs with 36 of them for each pair of
-channels, where the plain way takes 144.
+A plain convolution already runs at the processor's peak, so only fewer multiplications make it faster.
+The algorithm makes 4 x 4 outputs from 6 x 6 inputs with 36 of them for each pair of channels, where the
+plain way takes 144.
 """
-
-import copy
-from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-Net = TypeVar("Net", bound=nn.Module)
 
 _OUTPUTS, _INPUTS = 4, 6  # The sides of a tile.
 _POINTS = (0, 1, -1, 0.5, -2)  # Where the polynomials are evaluated, besides infinity.
@@ -20,22 +15,7 @@ _POINTWISE = (0, 0), (1, 1), (1, 1), _INPUTS**2  # Padding, stride, dilation and
 _LEAST_CHANNELS = 128  # With fewer, transforming the tiles costs more than it saves.
 
 
-def for_cpu(net: Net) -> Net:
-    """A copy with the channels last, and with Winograd's algorithm where it pays. It is for inference."""
-    shared = {id(weight): weight for weight in (*net.parameters(), *net.buffers())}
-    fast = copy.deepcopy(net, shared)
-    for layer in fast.modules():
-        if type(layer) is not nn.Conv2d:
-            continue
-        if _suits_winograd(layer):  # The layer stays, since timm may collect its output by a hook.
-            layer.forward = WinogradConv(layer)  # type: ignore[method-assign, assignment]
-        else:
-            weight = layer.weight.detach().contiguous(memory_format=torch.channels_last)
-            layer.weight = nn.Parameter(weight, requires_grad=False)
-    return fast
-
-
-def _suits_winograd(conv: nn.Conv2d) -> bool:
+def suits(conv: nn.Conv2d) -> bool:
     shape = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
     wide = min(conv.in_channels, conv.out_channels) >= _LEAST_CHANNELS
     plain = shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") and conv.weight.dtype == torch.float32
@@ -75,7 +55,7 @@ class WinogradConv:
             *grid, _OUTPUTS, _OUTPUTS, -1
         )
         y = y.transpose(2, 3).reshape(images, height + below, width + right, -1)[:, :height, :width]
-        return (y if self.bias is None else y + self.bias).contiguous().permute(0, 3, 1, 2)
+        return (y if self.bias is None else y.add_(self.bias)).contiguous().permute(0, 3, 1, 2)
 
 
 def _evaluation(coefficients: int) -> Tensor:

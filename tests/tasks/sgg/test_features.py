@@ -15,10 +15,11 @@ from pipeline.data.images import read_image
 from pipeline.nn.packing import pack
 from pipeline.tasks.sgg import appearance
 from pipeline.tasks.sgg.backbone import Backbone
+from pipeline.tasks.sgg.cpu_copy import for_cpu
 from pipeline.tasks.sgg.features import FeatureStore
 from pipeline.tasks.sgg.geometry import pair_features, pair_masks
 from pipeline.tasks.sgg.pooling import Pooler
-from pipeline.tasks.sgg.winograd import WinogradConv, for_cpu
+from pipeline.tasks.sgg.winograd import WinogradConv
 from tests.helpers import assert_close, assert_same
 from tests.tasks.sgg.harness import batch_of, build, examples_of, load, tiny_config
 
@@ -150,12 +151,39 @@ def test_winograds_convolution_equals_the_plain_one(height, width, bias):
 def test_the_backbones_copy_for_the_cpu_gives_its_maps_and_leaves_it_alone(name):
     backbone = Backbone(tiny_config("", model__backbone=name).model, load_weights=True)
     before = {name: weight.stride() for name, weight in backbone.state_dict().items()}
-    fast, pixels = for_cpu(backbone), torch.randint(255, (50, 64, 3), dtype=torch.uint8)
+    pixels = torch.randint(255, (50, 64, 3), dtype=torch.uint8)
+    fast = for_cpu(backbone, pixels)
     assert any(isinstance(layer.forward, WinogradConv) for layer in fast.modules()) == (
         name == "resnet18" and HAS_ONEDNN
     )
     torch.testing.assert_close(fast(pixels), backbone(pixels), atol=1e-4, rtol=2**-10)
     assert {name: weight.stride() for name, weight in backbone.state_dict().items()} == before
+
+
+class Branches(torch.nn.Module):
+    """Only the first convolution's output goes to its BatchNorm alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.convs = torch.nn.ModuleList(torch.nn.Conv2d(2, 2, 1) for _ in range(5))
+        self.norms = torch.nn.ModuleList(torch.nn.BatchNorm2d(2) for _ in range(5))
+
+    def forward(self, x):
+        convolved = [conv(x) for conv in self.convs]
+        normed = [norm(y) for norm, y in zip(self.norms, convolved, strict=True)]
+        return normed, convolved[1] + x, convolved[2], self.convs[3](x), self.norms[4](x)
+
+
+@torch.no_grad()
+def test_batchnorm_is_folded_only_where_nothing_else_sees_the_difference():
+    torch.manual_seed(0)
+    net, x = Branches(), torch.randn(1, 2, 3, 3)
+    net(5 * x + 1)  # It moves the statistics.
+    expected = net.eval()(x)
+    fast = for_cpu(net, x)
+    assert ["forward" in vars(norm) for norm in fast.norms] == [True, False, False, False, False]
+    torch.testing.assert_close(fast(x), expected)
+    assert_same(net(x), expected)
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB"])
