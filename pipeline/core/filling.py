@@ -1,6 +1,7 @@
 """Gives values to the weights of a model that was built on the meta device."""
 
 import contextlib
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 
@@ -63,6 +64,12 @@ def fill(
                 weight.copy_(now[name])
         if model not in _RESTORED:
             _require_drawn(drawn, empty, group)
+            if drawn:
+                warnings.warn(
+                    f"{listed(drawn, limit=2)} were built on the meta device, and now have the values of their "
+                    "modules' initialisers. Anything that a constructor wrote through `.data` is lost.",
+                    stacklevel=2,
+                )
         for name in empty.keys() - drawn.keys():
             values = _PROMISED[empty[name]]
             share_of(real[name]).copy_(

@@ -66,7 +66,7 @@ class OptaxOptimizer(Optimizer):
 
     def require_elementwise(self) -> None:
         raise InputError(
-            "Sharding hands each process a flat piece of every parameter, and an Optax transformation is not "
+            "Sharding hands each process some rows of every parameter, and an Optax transformation is not "
             "known to treat each element on its own. Switch sharding off, or choose another optimizer."
         )
 
