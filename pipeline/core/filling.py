@@ -66,8 +66,8 @@ def fill(
             _require_drawn(drawn, empty, group)
             if drawn:
                 warnings.warn(
-                    f"{listed(drawn, limit=2)} were built on the meta device, and now have the values of their "
-                    "modules' initialisers. Anything that a constructor wrote through `.data` is lost.",
+                    f"{listed(drawn, limit=2)} were built on the meta device, and now have the values of "
+                    "their modules' initialisers. Anything that a constructor wrote through `.data` is lost.",
                     stacklevel=2,
                 )
         for name in empty.keys() - drawn.keys():
