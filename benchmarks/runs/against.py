@@ -1,6 +1,6 @@
 """Three whole scene graph runs with their presets' settings, in this checkout and in another.
 
-python -m benchmarks.runs.against --data=DATA --checkout=PATH
+python -m benchmarks.runs.against --data=DATA --checkout=PATH [--compile=on]
 """
 
 import statistics
@@ -18,6 +18,7 @@ RUNS = {"demo": ("sgg", ""), "vrd": ("sgg:small", "sgg/vrd"), "robot": ("sgg:sma
 DATA = flags.DEFINE_string("data", None, "The folder that holds sgg/vrd and sgg/robot.", required=True)
 CHECKOUT = flags.DEFINE_string("checkout", None, "The other version's folder.", required=True)
 NAMES = flags.DEFINE_list("runs", list(RUNS), "The runs to measure.")
+COMPILE = flags.DEFINE_enum("compile", "auto", ["auto", "on", "off"], "For this checkout's runs.")
 ROUNDS = flags.DEFINE_integer("rounds", 1, "Runs of each. The table has the medians.", lower_bound=1)
 
 
@@ -25,6 +26,7 @@ def measure(name: str, checkout: Path, folder: Path) -> Outcome:
     """The demo starts from an empty feature cache. Otherwise a first run fills the caches that it uses."""
     config, data = RUNS[name]
     overrides = [("data.root", str(Path(DATA.value).absolute() / data))] if data else []
+    overrides += [("compile", COMPILE.value)] if checkout == ROOT else []
     with tempfile.TemporaryDirectory() as empty:
         caches, first = (
             Caches(folder / "features" if data else Path(empty), folder / "compiler"),
