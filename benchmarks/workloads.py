@@ -47,7 +47,11 @@ class Model:
 
 
 _USER = f"{ROOT}/benchmarks/user_config.py"
-_DIGITS = (("data.train", "digits_train.json"), ("data.val", "digits_valid.json"))
+_DIGITS = (
+    ("data.train", "digits_train.json"),
+    ("data.val", "digits_valid.json"),
+    ("predict.max_new_tokens", "4"),  # After so few steps, the model does not know when to stop.
+)
 _WIDE = (
     ("data.num_workers", "0"),
     ("model.frequency_bias", "true"),

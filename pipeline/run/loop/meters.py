@@ -74,8 +74,9 @@ class Arithmetic:
 
     @contextlib.contextmanager
     def observing(self, step_fn: Jitted, number: int) -> Iterator[None]:
-        """A graph knows its own. Counting an uncompiled step slows it, so only steps 1, 2, 4, 8... are."""
-        due = number.bit_count() == 1 and not (step_fn.compiles or torch.autograd._profiler_enabled())
+        """A graph knows its own. Counting an uncompiled step slows it, so only steps 1, 4, 16... are."""
+        power_of_four = number.bit_count() == 1 and number.bit_length() % 2
+        due = power_of_four and not (step_fn.compiles or torch.autograd._profiler_enabled())
         counter = flops.Counter() if due else None
         with counter or contextlib.nullcontext():
             yield
