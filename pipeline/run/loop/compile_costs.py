@@ -2,7 +2,7 @@
 
 It times nothing, so one command always decides alike, and gives the same bits. Both what compiling costs and
 what it saves are mostly Python's time for each operation, so their ratio changes little between machines.
-The constants come from the shipped tasks, and not from the user models of the benchmarks.
+What it saves and loses was fitted to the shipped tasks.
 """
 
 import contextlib
