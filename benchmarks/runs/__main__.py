@@ -64,12 +64,7 @@ def measure(name: str, whole: Workload, folder: Path) -> dict[str, list[Outcome]
         outcomes.setdefault(title, []).append(outcome := route())
         print(f"{name}, {title}: {outcome.seconds:.1f} s, score {outcome.scores[-1]:.4f}", file=sys.stderr)
 
-    if model.folder and not features.exists():
-        run_ours(model.config, [*workload.settings, ("compile", "off")], caches)
-    if "compiled" in CHOSEN.value and not (folder / "filled").exists():
-        run_peer("tuned", True, name, workload, caches)
-        (folder / "filled").touch()
-    for _ in range(ROUNDS.value):
+    def take_ours() -> None:
         with tempfile.TemporaryDirectory() as empty:
             ours = partial(run_ours, model.config, workload.settings, Caches(features, Path(empty)))
             take(COLD, ours)
@@ -77,11 +72,24 @@ def measure(name: str, whole: Workload, folder: Path) -> dict[str, list[Outcome]
                 take(OURS, ours)
             else:  # It has no use for the cache.
                 outcomes.setdefault(OURS, []).append(outcomes[COLD][-1])
-        for peer in (peer for peer in PEERS if peer in CHOSEN.value):
-            gains = _seconds(outcomes, PEERS["compiled"]) < _seconds(outcomes, PEERS["tuned"])
-            compile = peer == "compiled" or (gains and peer in ("lightning", "accelerate"))
-            route = "tuned" if peer == "compiled" else peer
-            take(PEERS[peer], partial(run_peer, route, compile, name, workload, caches))
+
+    def take_peer(peer: str) -> None:
+        gains = _seconds(outcomes, PEERS["compiled"]) < _seconds(outcomes, PEERS["tuned"])
+        compile = peer == "compiled" or (gains and peer in ("lightning", "accelerate"))
+        route = "tuned" if peer == "compiled" else peer
+        take(PEERS[peer], partial(run_peer, route, compile, name, workload, caches))
+
+    if model.folder and not features.exists():
+        run_ours(model.config, [*workload.settings, ("compile", "off")], caches)
+    if "compiled" in CHOSEN.value and not (folder / "filled").exists():
+        run_peer("tuned", True, name, workload, caches)
+        (folder / "filled").touch()
+    turns: list[Callable[[], None]] = [partial(take_peer, peer) for peer in PEERS if peer in CHOSEN.value]
+    turns.insert(len(turns) // 2, take_ours)
+    for _ in range(ROUNDS.value):
+        for turn in turns:
+            turn()
+        turns.reverse()  # A machine whose speed drifts then favours no route.
     if {len(outcome.scores) for runs in outcomes.values() for outcome in runs} != {model.evaluations}:
         raise SystemExit(f"The routes of {name} did not all evaluate {model.evaluations} times.")
     return outcomes
