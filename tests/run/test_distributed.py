@@ -1,5 +1,6 @@
 """Real processes on loopback."""
 
+import datetime
 import json
 import os
 import signal
@@ -9,6 +10,7 @@ import sys
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 
 import pipeline
 from pipeline import cli
@@ -126,13 +128,29 @@ def test_a_lost_process_ends_the_job(tmp_path, number, message):
     arguments = command(tmp_path / "run", settings | {"monitor.metric": "none", "compile": "off"})
     jobs = start_ranks(tmp_path, 2, cli.run, arguments, environments=SLOW_DATA)
     try:
-        assert jobs[0].wait_until((tmp_path / "run" / "metrics.jsonl").exists)
+        metrics = tmp_path / "run" / "metrics.jsonl"
+        assert jobs[0].wait_until(lambda: metrics.exists() and metrics.stat().st_size)
         jobs[1].signal_group(number)
         assert jobs[0].status() == 1
     finally:
         jobs[1].process.kill()
     assert message in jobs[0].output
     assert "Traceback" not in jobs[0].output
+
+
+def open_a_channel_without(lost):
+    group, _ = launch.init_distributed()
+    dist.barrier()
+    if group.rank == lost:
+        os._exit(0)
+    with pytest.raises(pipeline.RunError, match="another process"), launch.explaining_lost_peers(group):
+        dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=1))
+    os._exit(0)
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_process_that_is_lost_while_a_channel_opens_is_blamed(tmp_path, lost):
+    run_ranks(tmp_path, 2, open_a_channel_without, lost)
 
 
 def test_bad_data_on_one_process_ends_the_job_with_its_cause(tmp_path):

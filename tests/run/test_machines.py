@@ -156,6 +156,14 @@ def test_an_nccl_error_keeps_its_cause(text, blames_another):
     assert ("another process ended" in str(caught.value)) == blames_another
 
 
+def test_a_process_that_stops_while_gloo_connects_is_blamed():
+    with (
+        pytest.raises(pipeline.RunError, match="another process stopped answering"),
+        launch.explaining_lost_peers(pipeline.DataParallel(0, 2)),
+    ):
+        raise RuntimeError("Gloo connectFullMesh failed with [pair.h:311] Connect timeout [none]")
+
+
 def join_on_one_gpu():
     dist.init_process_group("gloo")
     launch.choose_device = lambda name: torch.device("cuda", 0)

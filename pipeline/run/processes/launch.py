@@ -17,7 +17,7 @@ from pipeline.run.processes import exchange
 
 _LOST_PEER = re.compile(
     r"closed by peer|reset by peer|Broken pipe|Read error|remote process exited|ncclRemoteError"
-    r"|[Tt]imed out|collective operation timeout"
+    r"|[Tt]imed out|collective operation timeout|connectFullMesh failed"
 )
 _SHELLS = ("bash", "sh", "zsh", "csh", "tcsh", "fish")
 
@@ -145,7 +145,8 @@ def explaining_lost_peers(group: DataParallel) -> Iterator[None]:
         text = " ".join(str(error).partition("Exception raised from")[0].split())[:600]
         if group.size == 1 or isinstance(error, RunError):
             raise
-        if not _LOST_PEER.search(text):
+        # Opening a new group goes through rank 0's store, whose errors have types of their own.
+        if not (isinstance(error, dist.DistStoreError | dist.DistNetworkError) or _LOST_PEER.search(text)):
             if "NCCL" in text:
                 raise RunError(f"NCCL failed: {text}") from error
             raise
