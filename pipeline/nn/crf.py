@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pipeline.core.kernels import operator
 from pipeline.nn.recurrent import reverse_steps, take_steps
 
 # A chunk's summary costs tags ** 3 a step where the plain recursion costs tags ** 2, so past this many
@@ -155,8 +156,14 @@ def _lattice(emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor,
     return Lattice(emissions, forward, reverse_steps(backward, mask), log_total)
 
 
-@torch.library.custom_op("purestep::crf_loss_and_grads", mutates_args=())
-def _loss_and_grads(
+def _shapes(emissions: Tensor, transitions: Tensor, start: Tensor, *_: Tensor) -> list[Tensor]:
+    shapes = (), emissions.shape[1:], transitions.shape, start.shape, start.shape
+    return [emissions.new_empty(len(emissions), *shape) for shape in shapes]
+
+
+# `custom_op` would import Dynamo, which an uncompiled run has no other use for.
+@operator(fake=_shapes)
+def crf_loss_and_grads(
     emissions: Tensor, transitions: Tensor, start: Tensor, end: Tensor, tags: Tensor, mask: Tensor
 ) -> list[Tensor]:
     """Each row's loss, then its gradient for each of the four scores: expected counts less gold counts.
@@ -186,18 +193,12 @@ def _loss_and_grads(
     ]
 
 
-@_loss_and_grads.register_fake
-def _shapes(emissions: Tensor, transitions: Tensor, start: Tensor, *_: Tensor) -> list[Tensor]:
-    shapes = (), emissions.shape[1:], transitions.shape, start.shape, start.shape
-    return [emissions.new_empty(len(emissions), *shape) for shape in shapes]
-
-
 class _Likelihood(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
     def forward(*inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(_loss_and_grads(*inputs))
+        return tuple(torch.ops.purestep.crf_loss_and_grads(*inputs))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:

@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -94,3 +96,13 @@ def test_torch_func_gets_the_same_gradient():
     crf, emissions, gold, mask = problem([6, 3], 3)
     grad = torch.func.grad(lambda scores: crf(scores, gold, mask).sum())(emissions.detach())
     torch.testing.assert_close(grad, results(crf, emissions, gold, mask)[1][0])
+
+
+def test_an_uncompiled_loss_does_not_import_dynamo():
+    code = """
+import sys, torch
+from pipeline.nn.crf import CRF
+CRF(3)(torch.randn(2, 4, 3), torch.zeros(2, 4).long(), torch.ones(2, 4).bool()).sum().backward()
+print("torch._dynamo" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
