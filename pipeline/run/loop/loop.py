@@ -76,16 +76,8 @@ class Plan:
         return due and progress.evaluated_step != step
 
 
-@dataclass(frozen=True)
-class Outputs:
-    """What writes to the run directory. Only rank 0 has a logbook."""
-
-    logbook: Logbook | None
-    writer: CheckpointWriter
-
-
 class Loop:
-    """Trains from `state` to the plan's end."""
+    """Trains from `state` to the plan's end. Only rank 0 has a logbook."""
 
     batches: TrainingBatches
 
@@ -95,12 +87,13 @@ class Loop:
         scorer: Scorer,
         state: TrainState,
         progress: Progress,
-        outputs: Outputs,
+        logbook: Logbook | None,
+        writer: CheckpointWriter,
         on_evaluation: OnEvaluation | None,
     ) -> None:
         self.plan, self.config, self.state, self.progress = plan, plan.config, state, progress
         self.scorer, self.on_evaluation, self.group = scorer, on_evaluation, state.settings.parallel
-        self.logbook, self.writer = outputs.logbook, outputs.writer
+        self.logbook, self.writer = logbook, writer
         self.step = self.saved_step = int(state.step)
         self.merit: float | None = None
         self.metrics = MetricBuffer(progress.since_log, progress.since_epoch)
@@ -166,15 +159,14 @@ class Loop:
         self.metrics.read()
         now, counters = time.monotonic(), {name: int(count) for name, count in self.state.counters.items()}
         seconds_per_step = (now - self.rate_start) / (self.step - self.rate_step)
-        counted = self.progress.arithmetic
-        flops = self.group.size * counted.total / max(counted.steps, 1)
+        flops = self.progress.arithmetic.mean()
         row = {
             **self.progress.since_log.take(),
             "epoch": float(self.plan.calendar.epochs(self.step)),
             "skipped_steps": counters["skipped"],
             **{f"skipped_{reason}": counters[reason] for reason in REASONS if counters[reason]},
             "examples_per_second": self.config.data.batch_size / seconds_per_step,
-            **({"flops_per_second": flops / seconds_per_step} if counted.steps else {}),
+            **({} if flops is None else {"flops_per_second": self.group.size * flops / seconds_per_step}),
             "data_wait": self.waited / (now - self.rate_start),
             **peak_memory(self.state.device),
             "eta_seconds": seconds_per_step * (self.plan.total_steps - self.step),

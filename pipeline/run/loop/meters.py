@@ -83,6 +83,9 @@ class Arithmetic:
         if (counted := counter.flops if counter else step_fn.graph_flops) is not None:
             self.total, self.steps = self.total + counted, self.steps + 1
 
+    def mean(self) -> float | None:
+        return self.total / self.steps if self.steps else None
+
 
 def peak_memory(device: torch.device) -> dict[str, float]:
     if device.type == "cuda":  # A CUDA graph's pool counts only as reserved.

@@ -20,7 +20,7 @@ from pipeline.run.logs import console, writers
 from pipeline.run.logs.logbook import Logbook
 from pipeline.run.loop import allocator, compiling, monitor, report, scoring, solver
 from pipeline.run.loop.durations import Calendar
-from pipeline.run.loop.loop import Loop, OnEvaluation, Outputs, Plan
+from pipeline.run.loop.loop import Loop, OnEvaluation, Plan
 from pipeline.run.modes import starting
 from pipeline.run.modes.context import Context, run_context
 from pipeline.run.modes.starting import Start
@@ -80,12 +80,12 @@ def train(
         decisions = {"data_id": data.id, "data_digest": data.digest, "horizon": horizon, "compile_auto": auto}
         record = records.new_record(config, **decisions)
         logbook = _open_logbook(context, plan, start, record, owned) if group.is_main else None
-        outputs = Outputs(logbook, starting.open_writer(plan, start, record, uploader))
-        owned.callback(outputs.writer.close)
+        writer = starting.open_writer(plan, start, record, uploader)
+        owned.callback(writer.close)
         _announce(context, start, plan, horizon, compiles)
 
         step_fn = compiling.donating_step(compiles, task.step_fn, config.cuda_graphs)
-        loop = Loop(plan, context.scorer, start.state, start.progress, outputs, on_evaluation)
+        loop = Loop(plan, context.scorer, start.state, start.progress, logbook, writer, on_evaluation)
         with allocator.keeping_freed_memory():
             loop.run(step_fn, start.stream_positions)
             _score_best(context, loop, val_only)
