@@ -57,7 +57,7 @@ def load_hugging_face(loader: Any, name: str, key: str, **options: Any) -> Any:
         if _loads_weights(loader):
             _announce(name, key)
     # Whether a load draws random numbers depends on its files; the other parts' weights must not.
-    with _explaining(name, key, remedy), torch.random.fork_rng(devices=[]), _quiet_transformers():
+    with _explaining(name, key, remedy), torch.random.fork_rng(devices=[]), quiet_transformers():
         source = str(folder) if folder.is_dir() else name
         if not _loads_weights(loader):
             return loader.from_pretrained(source, trust_remote_code=False, **options)
@@ -83,7 +83,7 @@ def _loads_weights(loader: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _quiet_transformers() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Hides the bar for reading weights, and the table of those that a model's other heads would use.
 
     The hub's bars for downloads stay, which transformers' `disable_progress_bar` would hide too.
