@@ -58,16 +58,21 @@ def _full() -> ConfigDict:
     model.freeze_projection = False
     model.freeze_llm = True
     model.activation_checkpointing = False
+    model.drafts = ()  # What may offer the language model a first answer: ctc, classifier and transcript.
+    model.ctc_steps = 1000  # Updates of the CTC head, before the first step.
+    model.language = ""  # Of Whisper's own transcripts, such as "en". By default it is detected in each clip.
 
     config.train.update(epochs=30.0, epoch_steps=3000)
     config.optim.update(lr=3e-5, weight_decay=0.05, decay_vectors=False)
     config.optim.update(schedule="cosine", warmup_steps=3000, warmup_start=1 / 30, floor=1 / 3)
     config.monitor.update(metric="token_accuracy", mode="max")
     config.monitor.decode = False  # Whether validation during training decodes, for wer and exact.
+    config.monitor.whisper_alone = True  # Whether the final scores of recognition show Whisper's own.
 
     predict = config.predict
     predict.task = ""  # In --mode=predict, a task of the prompt files, or else a free prompt.
     predict.prompt = ""
+    predict.piece_seconds = 30.0  # A recording past data.max_seconds is transcribed in pieces. 0 cuts it.
     predict.max_new_tokens = 200
     predict.min_new_tokens = 0
     predict.beams = 4
@@ -90,7 +95,8 @@ def _full() -> ConfigDict:
     return config
 
 
-def _small() -> ConfigDict:
+def _scaled_down() -> ConfigDict:
+    """SALMONN with small parts."""
     config = _full()
     config.precision = "fp32"
     config.weight_keys = ()
@@ -105,8 +111,19 @@ def _small() -> ConfigDict:
     return config
 
 
+def _small() -> ConfigDict:
+    config = _scaled_down()
+    config.weight_keys = ("model.drafts",)
+    config.model.update(drafts=("ctc", "classifier", "transcript"), language="en")
+    # Given a draft, the language model has little to learn, however much data there is.
+    config.data.batch_size = 4
+    config.train.update(epochs=1.0, epoch_steps=120, log_every=20)
+    config.predict.piece_seconds = 15.0
+    return config
+
+
 def _demo() -> ConfigDict:
-    config = _small()
+    config = _scaled_down()
     config.data.update(demo_size=800, batch_size=16, eval_batch_size=50, buckets=1)
     config.model.update(whisper="tiny-random", llm="tiny-random")
     config.model.update(qformer_dim=32, qformer_ffn_dim=64, qformer_heads=2, qformer_layers=1, dropout=0.0)

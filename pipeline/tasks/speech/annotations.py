@@ -1,5 +1,6 @@
 """Annotated utterances, and the sound that each stands for."""
 
+import re
 import reprlib
 import unicodedata
 from collections.abc import Callable, Iterable
@@ -38,6 +39,14 @@ class Part(NamedTuple):
     channel: int
 
 
+class Piece(NamedTuple):
+    """Where an utterance stands in the long recording that was split for prediction."""
+
+    start: float
+    """In seconds."""
+    is_last: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Utterance:
     names: tuple[str, ...]
@@ -54,6 +63,7 @@ class Utterance:
     """Of the first file. None for the whole of its first channel."""
     subset: str = ""
     """What the record's own `split` field says."""
+    piece: Piece | None = None
 
     @property
     def id(self) -> str:
@@ -62,19 +72,29 @@ class Utterance:
     name = id
 
 
+def is_recognition(task: str) -> bool:
+    """Whether the answers are transcripts. SALMONN calls such tasks asr, asr_zh and so on."""
+    return DEFAULT_TASK in re.split(r"[\W_]+", task.lower())
+
+
 def read_samples(utterance: Utterance, max_samples: int) -> np.ndarray:
     """float32 [samples] at 16 kHz: the files joined by short silences. Nothing past the limit is read."""
-    pieces: list[np.ndarray] = []
+    sounds, gap = read_parts(utterance, max_samples), np.zeros(GAP_SAMPLES, np.float32)
+    pieces = [piece for sound in sounds for piece in (sound, gap)]
+    return np.concatenate(pieces[:-1] if len(sounds) == len(utterance.files) else pieces)[:max_samples]
+
+
+def read_parts(utterance: Utterance, max_samples: int) -> list[np.ndarray]:
+    """The sound that `read_samples` takes from each file."""
+    sounds: list[np.ndarray] = []
     room = max_samples
     with located(utterance.where):
         for position, file in enumerate(utterance.files):
             if room > 0:
                 start, samples, channel = (not position and utterance.part) or Part(0.0, room, 0)
-                sound = read_audio(file, RATE, min(samples, room), start=start, channel=channel)
-                pieces += [sound, np.zeros(GAP_SAMPLES, np.float32)]
-                room -= len(pieces[-2]) + GAP_SAMPLES
-    whole = len(pieces) == 2 * len(utterance.files)
-    return np.concatenate(pieces[:-1] if whole else pieces)[:max_samples]
+                sounds.append(read_audio(file, RATE, min(samples, room), start=start, channel=channel))
+                room -= len(sounds[-1]) + GAP_SAMPLES
+    return sounds
 
 
 class AnnotationReader:

@@ -9,7 +9,7 @@ answer_mask    [rows, answers]
 frame_mask     [rows, frames]   True for each clip's own encoder frames
 samples        [rows]           each clip's length, before it was cut or filled with silence
 waves          a list of [samples], which `FeatureStore.encode` replaces by `frames` and `inputs`
-asked          outside training, each row's (task, question), for the baseline
+asked          outside training, each row's utterance, for the baselines
 """
 
 from collections.abc import Sequence
@@ -51,12 +51,17 @@ def collate(examples: Sequence[Example], buckets: Buckets | None = None) -> Batc
     }
     if examples[0].training:
         return batch
-    return {**batch, "asked": [(one.utterance.task, one.utterance.question) for one in examples]}
+    return {**batch, "asked": [one.utterance for one in examples]}
 
 
 def lengths_of(sizes: np.ndarray) -> np.ndarray:
     """Each example's row length, from `SpeechDataset.measure`."""
     return sizes[:, 2] + sizes[:, 1] - 1
+
+
+def sizes_with_drafts(sizes: np.ndarray, marks: int) -> np.ndarray:
+    """`sizes` with room in each prompt for a draft as long as the answer, and for its `marks` tokens."""
+    return np.column_stack([sizes[:, :2], sizes[:, 2] + sizes[:, 1] - 1 + marks])
 
 
 def plan_buckets(sizes: np.ndarray, batch_size: int, count: int) -> Buckets:

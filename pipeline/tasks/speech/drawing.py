@@ -52,6 +52,8 @@ def _texts(example: Example, record: Mapping[str, Any] | None) -> dict[str, str]
     texts = {"prompt": str(example.prompt)}
     if example.utterance.text is not None:
         texts["reference"] = example.utterance.text
+    if record and record.get("draft") is not None:
+        texts["draft"] = record["draft"] or "(empty)"
     if record:
         texts["output"] = record["output"] or "(empty)"
     return texts

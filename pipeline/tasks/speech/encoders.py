@@ -4,7 +4,8 @@
 Frames past a clip's own are arbitrary.
 """
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import soxr
@@ -54,6 +55,10 @@ class WhisperFrames(_HuggingFaceFrames):
         }
 
     def forward(self, inputs: dict[str, Any]) -> Tensor:
+        return deque(self.layers(inputs), maxlen=1)[0]
+
+    def layers(self, inputs: dict[str, Any]) -> Iterator[Tensor]:
+        """The input of each layer, and then the encoder's output."""
         encoder = self.encoder
         # With an even number of mel frames, the strided convolution never looks past a clip's end.
         x = F.gelu(encoder.conv2(F.gelu(encoder.conv1(inputs["mel"])))).mT
@@ -61,8 +66,9 @@ class WhisperFrames(_HuggingFaceFrames):
         padding = torch.arange(x.shape[1], device=x.device) >= inputs["frames"][:, None]
         bias = torch.zeros_like(padding, dtype=x.dtype).masked_fill(padding, torch.finfo(torch.half).min / 2)
         for layer in encoder.layers:
+            yield x
             x = layer(x, bias[:, None, None, :])
-        return encoder.layer_norm(x)
+        yield encoder.layer_norm(x)
 
 
 class AnyFrames(_HuggingFaceFrames):

@@ -72,6 +72,11 @@ class Speller:
             for text, tokens in zip(texts, encoded, strict=True)
         ]
 
+    def draft(self, text: str) -> list[int]:
+        """On a line of its own, so that its tokens are those of the same text as an answer."""
+        line_end = self._encode("\n")
+        return [*line_end, *self.answer(text)[0][:-1], *line_end]
+
     def text(self, tokens: list[int]) -> tuple[str, bool]:
         """What stands before the end token, and whether there is one."""
         ended = self.end in tokens

@@ -63,7 +63,7 @@ class FeatureStore:
         return total
 
     def _fetch(self, name: str, encoder: Any, waves: Sequence[Tensor]) -> list[Tensor]:
-        cache, keys = self._caches[name], list(map(_key, waves))
+        cache, keys = self._caches[name], list(map(sound_key, waves))
         lacking = {key: wave for key, wave in zip(keys, waves, strict=True) if key not in cache}
         fresh = (
             dict(zip(lacking, self._encode(name, encoder, list(lacking.values())), strict=True))
@@ -91,6 +91,6 @@ class FeatureStore:
             return [encoder(to_device(one, device))[0].half() for one in inputs]
 
 
-def _key(wave: Tensor) -> str:
+def sound_key(wave: Tensor) -> str:
     """The samples are the key, so a long file is never read whole and a changed one is never missed."""
     return hashlib.sha256(wave.numpy().data).hexdigest()[:32]

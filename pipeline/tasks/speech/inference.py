@@ -1,23 +1,17 @@
 """Decoding, and the record that each example gets."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers import GenerationConfig
 
-from pipeline.data.padding import pad_to
-from pipeline.tasks.speech.annotations import Utterance
 from pipeline.tasks.speech.batches import Batch
 from pipeline.tasks.speech.examples import Example, Speller
 from pipeline.tasks.speech.framing import RATE
 from pipeline.tasks.speech.loss import teacher_forced
 from pipeline.tasks.speech.model import Salmonn
 
-Outputs = dict[str, Tensor]
-_KEPT_QUESTIONS = 1000
+Outputs = dict[str, Any]
 
 
 def generation_config(predict: Any, end: int) -> GenerationConfig:
@@ -37,7 +31,8 @@ def generation_config(predict: Any, end: int) -> GenerationConfig:
 
 def eval_fn(model: Salmonn, batch: Batch, *, labelled: bool, generation: GenerationConfig | None) -> Outputs:
     """With labels, each row's `loss` and `hits`. With `generation`, `generated` [rows, tokens]."""
-    outputs = teacher_forced(model, batch) if labelled else {}
+    outputs: Outputs = teacher_forced(model, batch) if labelled else {}
+    outputs = {**outputs, "drafts": batch["drafts"]} if "drafts" in batch else outputs
     return {**outputs, "generated": model.generate(batch, generation)} if generation else outputs
 
 
@@ -51,6 +46,12 @@ def describe(rows: Sequence[Example], outputs: Outputs, speller: Speller) -> lis
             record["offset"] = utterance.part.start
         if utterance.names[1:]:
             record["expand_wav"] = list(utterance.names[1:])
+        if utterance.piece:
+            record["piece"] = {"start": round(utterance.piece.start, 3), "is_last": utterance.piece.is_last}
+        if "drafts" in outputs:
+            record["draft"] = outputs["drafts"][index]
+        if "texts" in outputs and (text := outputs["texts"][index]) is not None:
+            record.update(output=text, empty=not text, unfinished=False)
         if "generated" in outputs:
             output, ended = speller.text(outputs["generated"][index].tolist())
             record.update(output=output, empty=not output, unfinished=not ended)
@@ -66,26 +67,3 @@ def predict_fn(
         {**record, "seconds": round(samples / RATE, 3), "cut": samples > max_samples}
         for record, samples in zip(describe(examples, outputs, speller), lengths, strict=True)
     ]
-
-
-def usual_answers(utterances: Sequence[Utterance]) -> list[list[str]]:
-    """[task, question, its most frequent answer] for the most frequent questions; "" stands for any."""
-    answers: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    for one in utterances:
-        for question in dict.fromkeys(("", one.question)):
-            answers[one.task, question][one.text or ""] += 1
-    frequent = sorted(answers, key=lambda key: -answers[key].total())[:_KEPT_QUESTIONS]
-    return [[*key, answers[key].most_common(1)[0][0]] for key in frequent]
-
-
-def usual_answer_baseline(
-    model: Salmonn, batch: Batch, *, answers: Mapping[tuple[str, str], str], speller: Speller
-) -> Outputs:
-    """Answers without listening. It has no probabilities, and so no loss."""
-    texts = [answers.get((task, question), answers.get((task, ""), "")) for task, question in batch["asked"]]
-    rows = [torch.tensor(speller.answer(text)[0]) for text in texts]
-    answer, mask = batch["answer"].cpu(), batch["answer_mask"].cpu()
-    length = max(answer.shape[1], *map(len, rows))
-    generated = torch.stack([pad_to(row, [length], -1) for row in rows])
-    hits = ((generated[:, : answer.shape[1]] == answer) & mask).sum(1)
-    return {"loss": torch.full([len(rows)], torch.nan), "hits": hits, "generated": generated}

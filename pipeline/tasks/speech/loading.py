@@ -21,8 +21,15 @@ from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
 from pipeline.data.selection import requested_splits, whole_split
 from pipeline.data.splits import keys_for, split_of
-from pipeline.tasks.speech import demo, formats
-from pipeline.tasks.speech.annotations import UNANNOTATED, AnnotationReader, Part, Utterance
+from pipeline.tasks.speech import demo, formats, pieces
+from pipeline.tasks.speech.annotations import (
+    UNANNOTATED,
+    AnnotationReader,
+    Part,
+    Piece,
+    Utterance,
+    is_recognition,
+)
 from pipeline.tasks.speech.framing import RATE
 from pipeline.tasks.speech.prompts import (
     DEFAULT_PROMPTS,
@@ -58,6 +65,12 @@ class Data:
     def utterances(self) -> Iterator[Utterance]:
         return itertools.chain.from_iterable(self.splits.values())
 
+    def asked(self) -> dict[tuple[str, str], int]:
+        """The number of records of each (task, question), over all splits."""
+        return self.reading.derive(
+            lambda: dict(Counter((one.task, one.question) for one in self.utterances())), "asked"
+        )
+
     def digest(self) -> str:
         """Identifies the annotations and prompts by content, wherever they lie and however they are saved."""
         tables = [self.train_prompter.table, self.test_prompter.table]
@@ -81,8 +94,8 @@ def load_data(config: Any, request: Request) -> Data:
         source,
         config,
         request,
-        types=(Data, Part, Prompter, Utterance),
-        keys=("predict.task", "predict.prompt"),
+        types=(Data, Part, Piece, Prompter, Utterance),
+        keys=("predict.task", "predict.prompt", "predict.piece_seconds"),
         libraries=("soundfile",),
     )
     for warning in data.warnings:
@@ -105,15 +118,17 @@ def _read(source: Path, config: Any, request: Request) -> Data:
     # Only SALMONN's layout has prompt files of its own. The other formats hold transcripts.
     default = DEFAULT_PROMPTS if reader.formats.keys() - {formats.SALMONN} else {}
     train_table, test_table = _prompt_tables(root, config.data, request, default, tally, warnings)
+    max_samples = round(config.data.max_seconds * RATE)
     if request.mode == "predict":
         if config.predict.prompt and not test_table:
             warnings.append(
                 "This run was trained without prompts, so it may not follow config.predict.prompt."
             )
         splits["predict"], test_table = _as_asked(splits["predict"], test_table, config.predict)
+        if piece_samples := min(round(config.predict.piece_seconds * RATE), max_samples):
+            splits["predict"] = _in_pieces(splits["predict"], max_samples, piece_samples, tally)
 
     data = Data(splits, Prompter(template, train_table), Prompter(template, test_table))
-    max_samples = round(config.data.max_seconds * RATE)
     for name, utterances in splits.items():
         prompter, key = data.prompter(name), f"data.{'train' if name == 'train' else 'test'}_prompts"
         for utterance in utterances:
@@ -126,6 +141,16 @@ def _read(source: Path, config: Any, request: Request) -> Data:
     return replace(
         data, findings=[*map(_describe, splits, splits.values()), *tally.lines()], warnings=warnings
     )
+
+
+def _in_pieces(utterances: list[Utterance], max_samples: int, most: int, tally: Tally) -> list[Utterance]:
+    """Only transcripts can be joined again, so the long recordings of other tasks are still cut."""
+    result = []
+    for one in utterances:
+        is_split = one.samples > max_samples and is_recognition(one.task)
+        tally.add("Recordings transcribed in pieces (config.predict.piece_seconds)", one.id, is_split)
+        result += pieces.split(one, most) if is_split else [one]
+    return result
 
 
 def _describe(name: str, utterances: Sequence[Utterance]) -> str:

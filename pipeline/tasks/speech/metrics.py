@@ -50,6 +50,8 @@ def score_fn(
             errors, words = word_errors(reference, record["output"])
             record.update(exact=not errors, word_errors=errors, words=words)
             counts |= {key: int(record[key]) for key in ("word_errors", "words", "exact", *_FLAGS)}
+        elif "texts" in outputs:  # A baseline has no score on a task that it does not answer, nor overall.
+            counts |= dict.fromkeys(("word_errors", "words", "exact", *_FLAGS), math.nan)
         totals[record["task"]].update(counts)
     return {"tasks": totals, "records": records}
 

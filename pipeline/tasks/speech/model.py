@@ -20,6 +20,9 @@ from pipeline.tasks.speech.qformer import QFormer
 
 
 class Salmonn(nn.Module):
+    heads: nn.Module
+    """Only a model with drafts has them. They are stored with it, and `Drafter` runs them."""
+
     def __init__(self, settings: Any, framing: Framing, encoders: Mapping[str, Any], llm: Any) -> None:
         """`settings` is `config.model`. `encoders` has "whisper", and may have "audio_encoder"."""
         super().__init__()

@@ -85,6 +85,10 @@ def load_encoder(name: str, part: str, *, weights: bool) -> WhisperFrames | AnyF
     return encoder
 
 
+def load_whole_whisper(name: str) -> Any:
+    return _load(transformers.AutoModelForSpeechSeq2Seq, name, "model.whisper", torch.float32, weights=True)
+
+
 def identify(name: str, part: nn.Module) -> dict[str, str]:
     """A part's name and a cheap digest of its weights. A checkpoint holds a checksum of each as well."""
     digest = hashlib.sha256()

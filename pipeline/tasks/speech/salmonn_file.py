@@ -51,6 +51,7 @@ def convert_weights(tensors: dict[str, Tensor], saved: Mapping[str, Any], config
     settings: dict[str, Any] = {
         "data.min_seconds": 30.0,  # Upstream's Whisper always hears 30 seconds.
         "data.max_seconds": 30.0,
+        "model.drafts": (),
         "model.qformer_heads": 12,  # Upstream takes BERT-base's.
         "model.lora_rank": max(lora.values(), default=0),
         "model.lora_targets": tuple(sorted(lora)),

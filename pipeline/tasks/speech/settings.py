@@ -17,7 +17,9 @@ from pipeline.keys import (
     check_multiple,
     one_of,
 )
+from pipeline.tasks.speech.draft_plan import SOURCES
 from pipeline.tasks.speech.metrics import DECODED
+from pipeline.tasks.speech.parts import RANDOM
 from pipeline.tasks.speech.prompts import AUDIO_MARK, SLOT
 
 KEYS: Table = (
@@ -41,6 +43,19 @@ KEYS: Table = (
     Keys("model.whisper model.llm", Check("a hub name or a folder", bool)),
     Keys("data.train_prompts data.test_prompts", effect=Effect.PLACE),
     Keys("model.dropout", BELOW_ONE),
+    Keys(
+        "model.drafts",
+        Check(f"a list of any of {', '.join(SOURCES)}", lambda names: set(names) <= set(SOURCES)),
+        before=(),
+    ),
+    Keys("model.ctc_steps", at_least(1), before=1000),
+    Keys("model.language", before=""),
+    Keys("monitor.whisper_alone", effect=Effect.NONE, before=False),
+    Keys(
+        "predict.piece_seconds",
+        Check("0 (no pieces), or from 1 to 30", lambda value: value == 0 or 1 <= value <= 30),
+        before=0.0,
+    ),
 )
 
 
@@ -62,6 +77,9 @@ def check_config(config: Any) -> None:
         ),
         "config.model.freeze_audio_encoder=False needs config.compile=off: each clip has its own shape.": (
             model.audio_encoder and not model.freeze_audio_encoder and config.compile != "off"
+        ),
+        f"Drafts need a pretrained Whisper, not {RANDOM}. Name one, or set config.model.drafts='()'.": (
+            model.drafts and model.whisper == RANDOM
         ),
         f"config.monitor.metric={config.monitor.metric} needs config.monitor.decode=True.": (
             config.monitor.metric.rpartition("-")[2] in DECODED and not config.monitor.decode

@@ -1,6 +1,7 @@
 """Puts the speech task together."""
 
 import dataclasses
+import functools
 from functools import partial
 from typing import Any
 
@@ -14,13 +15,17 @@ from pipeline.data.readings import tokenizer_identity
 from pipeline.data.records import Tally
 from pipeline.data.selection import whole_split
 from pipeline.data.tokenizers import SPECIAL_TOKENS, vocabulary
-from pipeline.tasks.speech import batches, drawing, inference, loss, metrics, parts
+from pipeline.tasks.speech import baselines, batches, drafts, drawing, inference, loss, metrics, parts, pieces
 from pipeline.tasks.speech.examples import SpeechDataset, Speller
 from pipeline.tasks.speech.features import FeatureStore
 from pipeline.tasks.speech.framing import Framing
+from pipeline.tasks.speech.heads import Heads
 from pipeline.tasks.speech.loading import Data, load_data
 from pipeline.tasks.speech.model import Salmonn
 from pipeline.tasks.speech.settings import check_config
+from pipeline.tasks.speech.whisper import Whisper
+
+_DRAFT_MARKS = 4  # The most tokens that the two line ends around a draft take.
 
 
 def build_task(config: Any, request: Request | None = None) -> Task:
@@ -45,6 +50,13 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     tokenizer = parts.load_tokenizer(settings.llm, words)
     speller = Speller(tokenizer, config.data.max_answer_tokens)
     model, base_models = _build_model(settings, framing, tokenizer, weights=request.mode != "check")
+    folder = cache_folder(config.data.cache_dir)
+    whisper = functools.cache(
+        lambda: Whisper(settings.whisper, settings.language, request.device, folder, config.data.cache_gb)
+    )
+    draft_plan = drafts.choose_plan(settings.drafts, data.splits.get("train", []), stored)
+    if draft_plan and request.mode != "check":  # Drafts also depend on Whisper's decoder.
+        base_models["whisper"] = parts.identify(settings.whisper, whisper().model)
     if stored:
         parts.require_same(stored["base_models"], base_models)
 
@@ -60,18 +72,20 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     for name, split in splits.items():
         _check_lengths(name, split, *measured[name], model, config, tally)
     sizes = {name: table for name, (table, _) in measured.items()}
+    if draft_plan and trains:
+        sizes["train"] = batches.sizes_with_drafts(sizes["train"], len(speller.draft("")))
     buckets = None
     if trains and plan.may_compile:
         buckets = batches.plan_buckets(sizes["train"], plan.batch_size, config.data.buckets)
     frozen_encoders = [name for name in model.encoders if settings[f"freeze_{name}"]]
-    features = FeatureStore(cache_folder(config.data.cache_dir), config.data.cache_gb, frozen_encoders)
+    features = FeatureStore(folder, config.data.cache_gb, frozen_encoders)
     freeze = _frozen_parts(model, settings, frozen_encoders)
     generation = inference.generation_config(config.predict, speller.end)
-    count_answers = partial(inference.usual_answers, data.splits.get("train", []))
+    count_answers = partial(baselines.usual_answers, data.splits.get("train", []))
     usual = stored["usual_answers"] if stored else data.reading.derive(count_answers, "usual answers")
     answers = {(task, question): text for task, question, text in usual}
-    usual_answer = partial(inference.usual_answer_baseline, answers=answers, speller=speller)
-    return Task(
+    usual_answer = partial(baselines.usual_answer_baseline, answers=answers, speller=speller)
+    task = Task(
         model=model,
         loss_fn=loss.loss_fn,
         count_fn=loss.count_fn,
@@ -97,6 +111,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         headline=["loss", "token_accuracy", "wer", "exact"],
         units="Scores run from 0 to 1. The loss and wer can be higher.",
         predict_fn=partial(inference.predict_fn, speller=speller, max_samples=framing.max_samples),
+        entries_fn=pieces.Joiner(),
         draw_fn=drawing.draw_fn,
         show_fn=drawing.show_fn,
         assets={
@@ -117,6 +132,18 @@ def build_task(config: Any, request: Request | None = None) -> Task:
             f"llm.{name}.weight": {0: "tokens"} for name in ("model.embed_tokens", "lm_head") if is_random
         },
     )
+    if config.monitor.whisper_alone and settings.whisper != parts.RANDOM and request.mode != "predict":
+        task = baselines.with_whisper_alone(task, data.asked(), whisper)
+    if not draft_plan:
+        return task
+    model.heads = heads = Heads(draft_plan, whisper())
+    hears, aliases = request.mode != "check", drafts.aliases(draft_plan, config.predict.prompt, stored)
+    drafter = drafts.Drafter(draft_plan, whisper() if hears else None, heads, features, speller, aliases)
+    task = drafts.with_drafts(task, drafter, data.asked(), whisper(), buckets)
+    if hears and not stored:
+        train = data.splits.get("train", [])
+        heads.fit(train, whisper(), framing.max_samples, settings.ctc_steps, config.seed)
+    return task
 
 
 def _build_model(
@@ -158,6 +185,7 @@ def _check_lengths(
         limit = f"config.data.max_answer_tokens={config.data.max_answer_tokens}"
         tally.add(f"Answers of {name} cut to {limit}", split.utterances[index].id)
     needed = sizes[:, 2] + np.maximum(sizes[:, 1], 0 if name == "train" else config.predict.max_new_tokens)
+    needed += config.data.max_answer_tokens + _DRAFT_MARKS if config.model.drafts else 0
     room = getattr(model.llm.config, "max_position_embeddings", None)
     if room and needed.max() > room:
         raise InputError(

@@ -80,11 +80,22 @@ def save_llm(folder, kind="llama", seed=0):
     return str(folder)
 
 
-def save_whisper(folder, width=16):
+def save_whisper(folder, width=16, speaks=False):
+    """With `speaks`, it has what its decoder needs to say the demo's words, at random."""
     sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 16}
     sizes = {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in sides.items()}
     tokens = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "decoder_start")}
     torch.manual_seed(0)
-    config = transformers.WhisperConfig(d_model=width, vocab_size=4, init_std=0.1, **sizes, **tokens)
-    transformers.WhisperModel(config).save_pretrained(folder)
+    if not speaks:
+        config = transformers.WhisperConfig(d_model=width, vocab_size=4, init_std=0.1, **sizes, **tokens)
+        transformers.WhisperModel(config).save_pretrained(folder)
+        return str(folder)
+    tokenizer = word_tokenizer(demo.SOUNDS, wraps=False)
+    config = transformers.WhisperConfig(
+        d_model=width, vocab_size=len(tokenizer), init_std=0.3, begin_suppress_tokens=None, **sizes, **tokens
+    )
+    whisper = transformers.WhisperForConditionalGeneration(config)
+    whisper.generation_config = transformers.GenerationConfig(suppress_tokens=[0, 1, 2, 3, 4], **tokens)
+    whisper.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)

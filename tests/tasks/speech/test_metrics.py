@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pipeline.data.tokenizers import word_tokenizer
-from pipeline.tasks.speech import inference, metrics
+from pipeline.tasks.speech import baselines, metrics
 from pipeline.tasks.speech.annotations import Utterance
 from pipeline.tasks.speech.examples import Speller
 from pipeline.tasks.speech.prompts import Prompt
@@ -37,7 +37,11 @@ def batch_of(*asked):
         for row in asked
     ]
     answer = tokens(row[2] for row in asked)
-    return {"asked": [row[:2] for row in asked], "answer": answer, "answer_mask": answer > 0}, examples
+    return {
+        "asked": [one.utterance for one in examples],
+        "answer": answer,
+        "answer_mask": answer > 0,
+    }, examples
 
 
 @settings(derandomize=True, deadline=None)
@@ -88,10 +92,10 @@ def test_metrics_are_pooled_by_token_and_by_word():
 
 def test_the_baseline_gives_each_questions_usual_answer():
     _, seen = batch_of(*[("QA", "Big?", "yes")] * 3, ("QA", "Big?", "no"), *[("QA", "Which?", "one two")] * 2)
-    usual = inference.usual_answers([row.utterance for row in seen])
+    usual = baselines.usual_answers([row.utterance for row in seen])
     batch, examples = batch_of(("QA", "Which?", "one"), ("QA", "New?", "yes"), ("new", "", "no"))
     answers = {(task, question): text for task, question, text in usual}
-    outputs = inference.usual_answer_baseline(None, batch, answers=answers, speller=SPELLER)
+    outputs = baselines.usual_answer_baseline(None, batch, answers=answers, speller=SPELLER)
     records = metrics.score_fn(batch, outputs, examples=examples, speller=SPELLER)["records"]
     assert [(row["output"], row["token_accuracy"]) for row in records] == [
         ("one two", 0.5),
