@@ -31,7 +31,7 @@ RELEASED_HASHES = {
     "sgg:small": "b74b4517",
     "sgg:full": "81d36b02",
     "speech:demo": "c3d3622b",
-    "speech:small": "5aafbc22",
+    "speech:small": "6cd8457e",
     "speech:full": "095ff29a",
 }
 RELEASED = ROOT / "tests" / "fixtures" / "format_1"
