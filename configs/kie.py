@@ -26,10 +26,11 @@ def _full() -> ConfigDict:
     data.demo_size = 0  # Generated when there is no root.
     data.entities = ()  # By default, all that the training data has.
     data.box_types = "auto"  # Whether .tsv lines end in a type: "yes" or "no".
-    data.tagging = "auto"  # Or "box_level", "document_level", "box_and_within_box_level".
+    data.tagging = "auto"  # Or "box_level", "document_level", "box_and_within_box_level", "entity_level".
     data.alignment = "literal"  # "pick" drops all punctuation before matching, as the reference does.
     data.whole_box_entities = ()
     data.order = "rows"  # "centre" is the reference's.
+    data.deskew = False  # Turns a page level, by its boxes' edges, before they are ordered and compared.
     data.max_boxes = 300
     data.max_box_chars = 200
     data.char_dropout = 0.0
@@ -68,6 +69,11 @@ def _full() -> ConfigDict:
     model.max_words = 0
     model.layout_features = False
     model.iob_prior = False
+    model.neighbour_layers = 0  # In each, a box reads the nearest one on each of its sides.
+    model.link_dim = 0  # Above 0, the width of a head that links the boxes of one entity.
+    model.text_encoder = "none"  # Or a LayoutLM's name or folder. It is frozen.
+    model.text_layers = 0  # How many of its layers are used; 0 is all.
+    model.text_dropout = 0.0
 
     config.train.update(epochs=100.0, eval_every=50)
     config.parallel.sync_batchnorm = True
@@ -86,7 +92,8 @@ def _full() -> ConfigDict:
     return config
 
 
-def _small() -> ConfigDict:
+def _narrow() -> ConfigDict:
+    """What `small` and `demo` share."""
     config = _full()
     config.data.update(batch_size=4, num_workers=0, buckets=4)
     config.data.update(char_dropout=0.1, word_dropout=0.2, box_jitter=0.05)
@@ -104,8 +111,16 @@ def _small() -> ConfigDict:
     return config
 
 
+def _small() -> ConfigDict:
+    config = _narrow()
+    config.data.deskew = True
+    config.model.update(neighbour_layers=1, link_dim=32)
+    config.monitor.metric = "f1"
+    return config
+
+
 def _demo() -> ConfigDict:
-    config = _small()
+    config = _narrow()
     config.data.update(demo_size=200, batch_size=8, eval_batch_size=20, buckets=1)
     config.model.update(backbone="test_resnet", image_width=64, image_height=96, roi_channels=8)
     config.model.update(hidden_dim=32, ffn_dim=64, graph_dim=16, lstm_dim=32, lstm_layers=1, dropout=0.0)

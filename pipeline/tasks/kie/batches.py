@@ -9,6 +9,11 @@
     box_mask      bool [boxes]
     relations     [boxes, boxes, r]
     layout        [boxes, f]          with model.layout_features
+    neighbours    [boxes, 4]          with model.neighbour_layers: the nearest box on each side + 1, or 0
+    neighbour_gaps  [boxes, 4, g]     where those lie
+    link_relations  [boxes, boxes, l] with links
+    links         [boxes, 2]          gold: the box in which an entity goes on + 1, and that it comes from
+    text          [chars, t]          with a text encoder; `encode_fn` makes it of a list, `tokens`
     image         uint8 [3, h, w]     with a backbone
     strip_chars   [strips, width]     the character in each slot
     strip_owners  [strips, width]     its box + 1; 0 in an empty slot
@@ -79,8 +84,9 @@ def collate(examples: list[Example], layout: Layout | None = None) -> Batch:
     if layout:
         boxes, strips, chars = layout.buckets.fit(boxes, strips, chars)
     chars = round_up(chars, _CHAR_MULTIPLE)
-    room = {"relations": (boxes, boxes), "image": (), "strip_chars": (), "strip_owners": ()}
-    room |= dict.fromkeys(("boxes", "box_mask", "layout"), (boxes,))
+    room: dict[str, tuple[int, ...]] = dict.fromkeys(("image", "strip_chars", "strip_owners"), ())
+    room |= dict.fromkeys(("relations", "link_relations"), (boxes, boxes))
+    room |= dict.fromkeys(("boxes", "box_mask", "layout", "neighbours", "neighbour_gaps", "links"), (boxes,))
 
     rows = []
     for example, own in zip(examples, slots, strict=True):
@@ -94,7 +100,8 @@ def collate(examples: list[Example], layout: Layout | None = None) -> Batch:
             "slots": own,
         }
         rows.append({key: pad_to(torch.from_numpy(a), room.get(key, (chars,))) for key, a in arrays.items()})
-    return {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
+    batch: Batch = {key: torch.stack([row[key] for row in rows]) for key in rows[0]}
+    return batch | {"tokens": [example.tokens for example in examples]} if examples[0].tokens else batch
 
 
 def align(batches: Sequence[Batch]) -> list[Batch]:

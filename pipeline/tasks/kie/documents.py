@@ -54,6 +54,21 @@ class Span(NamedTuple):
     last: int
 
 
+class Piece(NamedTuple):
+    """Characters `start` up to `stop` of one box's text."""
+
+    place: int
+    """The box's, which no sorting or cutting changes."""
+    start: int
+    stop: int
+
+
+class Entity(NamedTuple):
+    label: str
+    pieces: tuple[Piece, ...]
+    """In the order in which they are read."""
+
+
 @dataclass(frozen=True, eq=False)
 class Document:
     id: str
@@ -67,6 +82,10 @@ class Document:
     """Gold, in order and without overlap."""
     groupings: Sequence[Grouping] = ()
     """By a box's `place`, where the format has them."""
+    entities: Sequence[Entity] | None = None
+    """Gold and uncut, where the format lists them."""
+    tilt: float = 0.0
+    """The angle of the lines of text, in radians, that `level_extents` undoes."""
 
     @cached_property
     def key_texts(self) -> list[tuple[str, str]]:
@@ -79,15 +98,30 @@ class Document:
         """[boxes + 1]: each box's first character, then the number of characters."""
         return np.cumsum([0, *(len(box.text) for box in self.boxes)])
 
+    @cached_property
+    def box_at(self) -> dict[int, int]:
+        """A box's `place` -> its index in `boxes`."""
+        return {box.place: index for index, box in enumerate(self.boxes)}
+
     @property
     def length(self) -> int:
         return int(self.starts[-1])
 
+    @property
+    def corners(self) -> np.ndarray:
+        """[boxes, 4, 2]"""
+        return np.array([box.corners for box in self.boxes], np.float64).reshape(-1, 4, 2)
+
     @cached_property
     def extents(self) -> np.ndarray:
         """[boxes, 4]: left, top, right and bottom of the upright rectangle around each box."""
-        corners = np.array([box.corners for box in self.boxes], np.float64).reshape(-1, 4, 2)
-        return np.concatenate([corners.min(1), corners.max(1)], axis=1)
+        return _extents(self.corners)
+
+    @cached_property
+    def level_extents(self) -> np.ndarray:
+        """`extents` on the page turned back by `tilt`."""
+        cos, sin = np.cos(self.tilt), np.sin(self.tilt)
+        return _extents(self.corners @ np.array([[cos, -sin], [sin, cos]]))
 
     def pieces(self, span: Span) -> list[tuple[int, int, int]]:
         """(box, start, stop) of the part of each box's text that the span covers."""
@@ -103,7 +137,7 @@ class Document:
         box = int(np.searchsorted(self.starts, position))
         if not 0 < box < len(self.boxes) or self.starts[box] != position:
             return False
-        (_, top, right, bottom), (left, next_top, _, next_bottom) = self.extents[box - 1 : box + 1]
+        (_, top, right, bottom), (left, next_top, _, next_bottom) = self.level_extents[box - 1 : box + 1]
         height = min(bottom - top, next_bottom - next_top)
         level = abs(top + bottom - next_top - next_bottom) / 2 <= _ROW_TOLERANCE * height
         return bool(level and abs(left - right) < height)
@@ -112,6 +146,18 @@ class Document:
         """The span's characters as the input has them, with one space between boxes."""
         parts = (self.boxes[box].text[start:stop].strip() for box, start, stop in self.pieces(span))
         return " ".join(filter(None, parts))
+
+
+def _extents(corners: np.ndarray) -> np.ndarray:
+    return np.concatenate([corners.min(1), corners.max(1)], axis=1)
+
+
+def with_tilt(document: Document) -> Document:
+    """Takes the tilt from the boxes' upper and lower edges, of which the longer count more."""
+    corners = document.corners
+    across, down = (corners[:, [1, 2]] - corners[:, [0, 3]]).sum((0, 1))
+    # Beyond 45 degrees, it is likelier that the corners start elsewhere than that the page is so tilted.
+    return replace(document, tilt=float(np.arctan2(down, across)) if abs(down) < across else 0.0)
 
 
 def turned_upright(document: Document, frame: Frame) -> Document:
@@ -135,7 +181,7 @@ def in_reading_order(document: Document, order: str) -> Document:
 
     Under "centre", one pixel decides whether an amount comes before or after its label.
     """
-    extents = document.extents
+    extents = document.level_extents
     x, y = ((extents[:, :2] + extents[:, 2:]) / 2).T
     ranked = np.lexsort((x, y)).tolist()
     if order == "rows":

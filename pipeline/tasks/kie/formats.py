@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from pipeline.core.errors import InputError
 from pipeline.data import records
@@ -10,7 +11,7 @@ from pipeline.data.records import Tally, located
 from pipeline.data.text import parse_json, read_text
 from pipeline.tasks.kie.documents import Box, Key
 
-FORMATS = ("pick", "sroie", "funsd", "cord")
+FORMATS = ("pick", "sroie", "funsd", "cord", "segments")
 NO_ENTITY = ("other", "o", "")
 """Box types that never name an entity."""
 CORNERS = ("x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4")
@@ -22,6 +23,17 @@ def checked_corners(values: Sequence[float]) -> tuple[float, ...]:
     if max(map(abs, values)) > MAX_COORDINATE:
         raise InputError(f"a corner is beyond {MAX_COORDINATE:,} pixels, the limit.")
     return tuple(values)
+
+
+def upright_corners(box: Sequence[float]) -> tuple[float, ...]:
+    left, top, right, bottom = box
+    return checked_corners((left, top, right, top, right, bottom, left, bottom))
+
+
+def text_field(record: Any) -> str:
+    """It may be empty."""
+    value = records.field(record, "text")
+    return value if isinstance(value, str) else records.text(value, "text")
 
 
 def make_box(

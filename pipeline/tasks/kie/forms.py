@@ -1,7 +1,6 @@
 """The original schemas of FUNSD and CORD: one JSON file a page. Each entity becomes one typed box."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +11,24 @@ from pipeline.data.coco import entries
 from pipeline.data.records import Tally, located
 from pipeline.data.text import read_json, read_text
 from pipeline.tasks.kie.documents import Box, Grouping, Word
-from pipeline.tasks.kie.formats import CORNERS, MAX_FILE_BYTES, checked_corners, make_box
+from pipeline.tasks.kie.formats import (
+    CORNERS,
+    MAX_FILE_BYTES,
+    checked_corners,
+    make_box,
+    text_field,
+    upright_corners,
+)
 
 ENTITY_LISTS = {"funsd": "form", "cord": "valid_line"}
 """Format -> the key of a page's entities."""
+_PAGE_LISTS = ENTITY_LISTS | {"segments": "document"}
 
 
 def format_of(path: Path) -> str | None:
-    """Found without parsing the file."""
+    """That of a page in JSON, found without parsing the file."""
     text = read_text(path, MAX_FILE_BYTES)
-    return next((name for name, key in ENTITY_LISTS.items() if re.search(rf'"{key}"\s*:\s*\[', text)), None)
+    return next((name for name, key in _PAGE_LISTS.items() if re.search(rf'"{key}"\s*:\s*\[', text)), None)
 
 
 def read_page(path: Path, format: str, labelled: bool, tally: Tally) -> tuple[list[Box], list[Grouping]]:
@@ -49,17 +56,17 @@ def read_page(path: Path, format: str, labelled: bool, tally: Tally) -> tuple[li
 
 def _funsd_entity(entity: Any) -> tuple[tuple[float, ...], str, Grouping]:
     def box_of(record: Any) -> tuple[float, ...]:
-        return _upright(records.numbers(records.field(record, "box"), "box", 4))
+        return upright_corners(records.numbers(records.field(record, "box"), "box", 4))
 
     corners = box_of(entity)
     words = tuple(
-        Word(box_of(word), _text(word)) for word in records.sequence(entity.get("words", []), "words")
+        Word(box_of(word), text_field(word)) for word in records.sequence(entity.get("words", []), "words")
     )
     links = []
     for link in records.sequence(entity.get("linking", []), "linking"):
         source, target = (records.identifier(end, "an id") for end in records.sequence(link, "a link", 2))
         links.append((source, target))
-    return corners, _text(entity), Grouping(words, _optional_id(entity, "id"), links=tuple(links))
+    return corners, text_field(entity), Grouping(words, _optional_id(entity, "id"), links=tuple(links))
 
 
 def _cord_entity(entity: Any) -> tuple[tuple[float, ...], str, Grouping]:
@@ -67,28 +74,17 @@ def _cord_entity(entity: Any) -> tuple[tuple[float, ...], str, Grouping]:
     for word in entries(entity, "words"):
         quad = records.field(word, "quad")
         corners = checked_corners([records.number(records.field(quad, name), name) for name in CORNERS])
-        words.append(Word(corners, _text(word), str(word.get("is_key")).lower() in ("1", "1.0", "true")))
+        words.append(Word(corners, text_field(word), str(word.get("is_key")).lower() in ("1", "1.0", "true")))
     if not words:
         raise InputError("it has no words, and so no place on the page. Remove it.")
     points = [point for word in words for point in zip(word.corners[::2], word.corners[1::2], strict=True)]
     text = " ".join(filter(None, (word.text.strip() for word in words)))
     groups = {name: _optional_id(entity, f"{name}_id") for name in ("group", "sub_group")}
     return (
-        _upright(enclosing(points)),
+        upright_corners(enclosing(points)),
         text,
         Grouping(tuple(words), None, groups["group"], groups["sub_group"]),
     )
-
-
-def _upright(box: Sequence[float]) -> tuple[float, ...]:
-    left, top, right, bottom = box
-    return checked_corners((left, top, right, top, right, bottom, left, bottom))
-
-
-def _text(record: Any) -> str:
-    """It may be empty."""
-    value = records.field(record, "text")
-    return value if isinstance(value, str) else records.text(value, "text")
 
 
 def _optional_id(record: Any, key: str) -> int | str | None:

@@ -7,6 +7,9 @@ import numpy as np
 PICK_RELATIONS = 6
 LAYOUT_RELATIONS = 8
 LAYOUT_FEATURES = 8
+SIDES = 4
+GAP_FEATURES = 9
+LINK_RELATIONS = GAP_FEATURES + SIDES + 1
 _MARGIN = 0.02
 
 
@@ -69,6 +72,43 @@ def layout_features(extents: np.ndarray, texts: Sequence[str]) -> np.ndarray:
             np.log(counts[text_ids]),
         ]
     )
+
+
+def gap_features(extents: np.ndarray) -> np.ndarray:
+    """[i, j, 9]: where box j lies as seen from box i, finely nearby and coarsely far away.
+
+    In lines of text: the gaps across and down, and the offsets of the centres and of the left and right
+    edges. Then whether the two share a row and a column, and the ratio of their heights.
+    """
+    left, top, right, bottom = extents.T / _line_height(extents)
+    across, down = _overlaps(left, right), _overlaps(top, bottom)
+    offsets = [edge - edge[:, None] for edge in ((left + right) / 2, (top + bottom) / 2, left, right)]
+    height = (bottom - top).clip(0.25, 4)
+    distances = np.arcsinh(np.dstack([-across, -2 * down, offsets[0], 2 * offsets[1], *offsets[2:]])) / 2
+    row = (down / np.minimum(height, height[:, None])).clip(0, 1)
+    return np.dstack([distances, row, across > 0, 2 * np.log(height / height[:, None])])
+
+
+def neighbours(extents: np.ndarray) -> np.ndarray:
+    """[boxes, 4]: the nearest box to the left, to the right, above and below, from 1; 0 if there is none."""
+    left, top, right, bottom = extents.T
+    row = _overlaps(top, bottom) > 0.4 * np.minimum(bottom - top, (bottom - top)[:, None])
+    column = (_overlaps(left, right) > 0) & ~row
+    dx, dy = (centre - centre[:, None] for centre in (left + right, top + bottom))
+    distances = np.stack([-dx, dx, -dy, dy], axis=1)
+    distances[(distances <= 0) | ~np.stack([row, row, column, column], axis=1)] = np.inf
+    return np.where(np.isfinite(distances.min(2)), distances.argmin(2) + 1, 0)
+
+
+def link_relations(gaps: np.ndarray, nearest: np.ndarray) -> np.ndarray:
+    """[i, j, 14]: `gap_features`, which of i's `neighbours` j is, and whether it is next in reading order."""
+    sides = nearest[:, None] == 1 + np.arange(len(nearest))[:, None]
+    return np.dstack([gaps, sides, np.eye(len(nearest), k=1)])
+
+
+def _overlaps(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """[i, j]: the length that two intervals share, or minus the gap between them."""
+    return np.minimum(high, high[:, None]) - np.maximum(low, low[:, None])
 
 
 def _line_height(extents: np.ndarray) -> float:

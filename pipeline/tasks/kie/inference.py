@@ -1,4 +1,4 @@
-"""From emissions to tags, to spans with their probabilities, and to one answer for each field."""
+"""From emissions to tags, to spans with their probabilities, and to entities and each field's answer."""
 
 import math
 from collections import defaultdict
@@ -14,6 +14,8 @@ from torch import Tensor
 from pipeline.nn.crf import CRF
 from pipeline.tasks.kie.batches import Batch
 from pipeline.tasks.kie.documents import Document, Span
+from pipeline.tasks.kie.joining import join
+from pipeline.tasks.kie.links import link_probabilities
 from pipeline.tasks.kie.model import PickModel
 from pipeline.tasks.kie.tags import iob_constraints, spans_of
 
@@ -22,17 +24,25 @@ _CERTAIN = 100.0
 
 
 def eval_fn(model: PickModel, batch: Batch, *, constrained: bool) -> Outputs:
-    return decode(model.crf, model(batch)[0], batch["mask"], constrained)
+    emissions, _, *links = model(batch)
+    outputs = decode(model.crf, emissions, batch["mask"], constrained)
+    return outputs | {"links": link_probabilities(links[0])} if links else outputs
 
 
 def gold_baseline(model: PickModel, batch: Batch) -> Outputs:
     """What a model that always gives the gold tags would score: the ceiling that the tagging sets."""
-    return decode(model.crf, _CERTAIN * F.one_hot(batch["tags"], len(model.crf.start)), batch["mask"], False)
+    emissions = _CERTAIN * F.one_hot(batch["tags"], len(model.crf.start))
+    outputs = decode(model.crf, emissions, batch["mask"], False)
+    if model.links:
+        onward = batch["links"][..., 0]
+        outputs["links"] = F.one_hot(onward, 1 + onward.shape[1])[..., 1:].float()
+    return outputs
 
 
 def decode(crf: CRF, emissions: Tensor, mask: Tensor, constrained: bool) -> Outputs:
-    """The best `tags` [docs, chars], and three arrays [docs, chars, entities] that price any span.
+    """The best `tags` [docs, chars], and four arrays [docs, chars, entities].
 
+    `chances` is each entity's probability at each character, and the other three price any span.
     The log probability of B-x at s, I-x up to e and no I-x after it, summed over all the other tags, is
     `single[s]` if s = e, and else `opening[s] + closing[e]`.
     """
@@ -49,8 +59,10 @@ def decode(crf: CRF, emissions: Tensor, mask: Tensor, constrained: bool) -> Outp
 
     arriving = lattice.forward[..., begin] - lattice.log_total[:, None, None]
     staying = (lattice.emissions[..., inside] + moves[inside, inside]).cumsum(1)
+    marginals = lattice.marginals()
     return {
         "tags": tags,
+        "chances": marginals[..., begin] + marginals[..., inside],
         "single": arriving + leaving(begin),
         "opening": arriving + moves[begin, inside] - moves[inside, inside] - staying,
         "closing": staying + leaving(inside),
@@ -62,11 +74,19 @@ class Found(NamedTuple):
     confidence: float
 
 
+class FoundEntity(NamedTuple):
+    spans: list[Span]
+    """Of one label, in the order in which they are read."""
+    confidence: float
+
+
 class Reading(NamedTuple):
     spans: list[Found]
     """Those of the best tag sequence, in order."""
     fields: dict[str, Found]
-    """At most one answer for each entity."""
+    """At most one answer for each entity. Empty for a model that lists entities."""
+    entities: list[FoundEntity]
+    """The spans, joined where the model links their boxes."""
 
 
 @dataclass(frozen=True)
@@ -77,13 +97,25 @@ class Reader:
     min_confidence: float
     whole_boxes: bool = False
     """Whether the tagging never divides a box."""
+    lists_entities: bool = False
+    """Whether the model was trained on lists of entities, and so predicts them."""
 
     def read(self, documents: Sequence[Document], outputs: Mapping[str, Tensor]) -> list[Reading]:
         arrays = {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
+        # A document has no more boxes than characters, so the cut spares its links.
         return [
             self._read(document, {name: array[row, : document.length] for name, array in arrays.items()})
             for row, document in enumerate(documents)
         ]
+
+    def answers(self, document: Document, reading: Reading) -> dict[str, dict[str, Any]]:
+        """Each answered field, described. A model that lists entities answers with its surest one."""
+        answers = {entity: describe(document, *found) for entity, found in reading.fields.items()}
+        for found in sorted(reading.entities if self.lists_entities else (), key=lambda one: one.confidence):
+            if found.confidence >= self.min_confidence:
+                answer = describe_entity(document, *found)
+                answers[answer.pop("entity")] = answer
+        return answers
 
     def _read(self, document: Document, own: Mapping[str, np.ndarray]) -> Reading:
         def priced(span: Span) -> Found:
@@ -94,8 +126,16 @@ class Reader:
 
         spans = [priced(span) for span in spans_of(own["tags"].tolist(), self.entities)]
         spans = _in_whole_boxes(spans, document) if self.whole_boxes else spans
+        entities = [FoundEntity([span], confidence) for span, confidence in spans]
+        if "links" in own:
+            links = own["links"][: len(document.boxes), : len(document.boxes)]
+            chains = join([found.span for found in spans], links, own["chances"], document, self.entities)
+            entities = [
+                FoundEntity(parts, min(weakest, *(priced(span).confidence for span in parts)))
+                for parts, weakest in chains
+            ]
         fields = {}
-        for index, entity in enumerate(self.entities):
+        for index, entity in enumerate(() if self.lists_entities else self.entities):
             candidates = _likeliest(*(own[name][:, index] for name in ("single", "opening", "closing")))
             best = max(
                 (priced(Span(entity, *ends)) for ends in candidates), key=lambda found: found.confidence
@@ -103,7 +143,7 @@ class Reader:
             best = _widened(best, document) if self.whole_boxes else best
             if best.confidence >= self.min_confidence and document.text_of(best.span):
                 fields[entity] = _with_neighbours(best, spans, document) if self.joins_boxes else best
-        return Reading(spans, fields)
+        return Reading(spans, fields, [one for one in entities if any(map(document.text_of, one.spans))])
 
 
 def _likeliest(single: np.ndarray, opening: np.ndarray, closing: np.ndarray) -> list[tuple[int, int]]:
@@ -172,16 +212,18 @@ def _joined(one: Found, other: Found) -> Found:
 def predict_fn(examples: Sequence[Any], outputs: Outputs, *, reader: Reader) -> list[dict[str, Any]]:
     documents = [example.document for example in examples]
     return [
-        {
-            "id": document.path.name,
-            "fields": {
-                entity: describe(document, *reading.fields[entity]) if entity in reading.fields else None
-                for entity in reader.entities
-            },
-            "spans": [{"entity": found.span.entity, **describe(document, *found)} for found in reading.spans],
-        }
+        _record(document, reading, reader)
         for document, reading in zip(documents, reader.read(documents, outputs), strict=True)
     ]
+
+
+def _record(document: Document, reading: Reading, reader: Reader) -> dict[str, Any]:
+    fields = dict.fromkeys(reader.entities) | reader.answers(document, reading)
+    spans = [{"entity": found.span.entity, **describe(document, *found)} for found in reading.spans]
+    record = {"id": document.path.name, "fields": fields, "spans": spans}
+    if reader.lists_entities:
+        record["entities"] = [describe_entity(document, *found) for found in reading.entities]
+    return record
 
 
 def describe(document: Document, span: Span, confidence: float = 1.0) -> dict[str, Any]:
@@ -194,3 +236,13 @@ def describe(document: Document, span: Span, confidence: float = 1.0) -> dict[st
         for box, *ends in document.pieces(span)
     ]
     return {"text": document.text_of(span), "confidence": round(confidence, 4), "boxes": boxes}
+
+
+def describe_entity(document: Document, spans: Sequence[Span], confidence: float = 1.0) -> dict[str, Any]:
+    parts = [describe(document, span) for span in spans]
+    return {
+        "entity": spans[0].entity,
+        "text": " ".join(filter(None, (part["text"] for part in parts))),
+        "confidence": round(confidence, 4),
+        "boxes": [box for part in parts for box in part["boxes"]],
+    }

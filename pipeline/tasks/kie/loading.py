@@ -19,21 +19,24 @@ from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
 from pipeline.data.selection import requested_splits
 from pipeline.data.splits import keys_for, lacks_validation, with_validation
-from pipeline.tasks.kie import demo, formats, forms, report
+from pipeline.tasks.kie import demo, formats, forms, report, segments
 from pipeline.tasks.kie.box_files import read_box_file
 from pipeline.tasks.kie.documents import (
     Box,
     Document,
+    Entity,
     Grouping,
+    Piece,
     Span,
     Word,
     cut_texts,
     in_reading_order,
     turned_upright,
+    with_tilt,
 )
 from pipeline.tasks.kie.metrics import OVERALL
 from pipeline.tasks.kie.splits import IMAGE_FOLDERS, Entry, Splits, find_entries, find_unlabelled, read_splits
-from pipeline.tasks.kie.tagging import BOX, DOCUMENT, WITHIN_BOX, Tagger
+from pipeline.tasks.kie.tagging import BOX, DOCUMENT, ENTITY, WITHIN_BOX, Tagger
 from pipeline.tasks.kie.vocabulary import UNKNOWN, Vocabulary
 
 MAX_ENTITIES = 200
@@ -65,8 +68,8 @@ def load_data(config: Any, request: Request) -> Data:
         root,
         config,
         request,
-        types=(Box, Data, Document, Grouping, Span, Vocabulary, Word),
-        keys=("model.backbone", "model.fold_case", "model.max_words"),
+        types=(Box, Data, Document, Entity, Grouping, Piece, Span, Vocabulary, Word),
+        keys=("model.backbone", "model.fold_case", "model.link_dim", "model.max_words"),
         libraries=("rapidfuzz",),
     )
 
@@ -89,6 +92,7 @@ def _read_data(root: Path, config: Any, request: Request) -> Data:
     entities = assets["entities"] if assets else _entities([read[e] for e in chosen["train"]], config, root)
 
     tagger = Tagger(entities, tagging or "", config.data.alignment, config.data.whole_box_entities, tally)
+    tagger.linked = config.model.link_dim > 0
     _check_names(config.data.whole_box_entities, entities, "whole_box_entities")
     ready = {
         entry: _within_limits(read[entry], tagger if labelled else None, config.data) for entry in entries
@@ -114,6 +118,7 @@ def digest(data: Data) -> str:
         for document in documents:
             boxes = [(box.corners, box.text) for box in document.boxes]
             content = [name, document.id, boxes, document.spans, document.keys]
+            content += [] if document.entities is None else [document.entities]
             hashed.update(json.dumps(content, sort_keys=True).encode())
     return hashed.hexdigest()[:32]
 
@@ -141,6 +146,14 @@ def _listing(document: Document) -> Listing:
 
 def _tagging(config: Any, entries: Sequence[Entry], trained_with: str | None) -> str:
     typed = config.data.box_types != "no" and all(entry.format != "sroie" for entry in entries)
+    unlisted = [entry for entry in entries if entry.format != "segments"]
+    if config.data.tagging == ENTITY and unlisted:
+        raise InputError(
+            f"config.data.tagging={ENTITY} needs pages that list their entities in label_entities, and "
+            f"{unlisted[0].boxes} does not. Use auto."
+        )
+    if config.data.tagging in ("auto", ENTITY) and not unlisted:
+        return ENTITY
     if config.data.tagging != "auto":
         if config.data.tagging != DOCUMENT and not typed:
             raise InputError(
@@ -157,7 +170,14 @@ def _read(entry: Entry, config: Any, tagging: str | None, entities: Sequence[str
     """`tagging` is None for prediction, which reads no labels."""
     path, typed = entry.boxes, config.data.box_types
     groupings: Sequence[Grouping] = ()
-    if entry.format in forms.ENTITY_LISTS:
+    gold = None
+    if entry.format == "segments":
+        boxes, gold = segments.read_page(path, tagging is not None, tally)
+        if gold and config.data.entities:
+            others = [entity for entity in gold if entity.label not in config.data.entities]
+            tally.add("Entities that config.data.entities leaves out", path.name, len(others))
+            gold = [entity for entity in gold if entity not in others]
+    elif entry.format in forms.ENTITY_LISTS:
         boxes, groupings = forms.read_page(path, entry.format, tagging is not None, tally)
     else:
         file = read_box_file(path, entry.format, tally)
@@ -172,16 +192,16 @@ def _read(entry: Entry, config: Any, tagging: str | None, entities: Sequence[str
         boxes = file.boxes(has_types, tally)
     if not boxes:
         raise InputError(f"{path} has no boxes. Add the page's OCR, or remove the file.")
-    if tagging not in (None, BOX) and entry.keys is None:
+    if tagging not in (None, BOX, ENTITY) and entry.keys is None:
         raise InputError(
             f"{path} has no key file: {path.stem}.json or .txt in entities/ or key/ beside its folder. "
             "Add it, or leave the document out of the split. --mode=predict needs none."
         )
     keys = formats.read_keys(entry.keys, tally) if entry.keys and tagging else None
-    document = Document(path.stem, path, boxes, entry.image, keys, groupings=groupings)
+    document = Document(path.stem, path, boxes, entry.image, keys, groupings=groupings, entities=gold)
     if entry.image:
         document = turned_upright(document, frame_of_boxes(entry.image, config.data.box_frame, tally))
-    document = in_reading_order(document, config.data.order)
+    document = in_reading_order(with_tilt(document) if config.data.deskew else document, config.data.order)
     _check_image(document, config.model.backbone != "none", tally)
     return document
 
@@ -208,9 +228,10 @@ def _check_image(document: Document, needed: bool, tally: Tally) -> None:
 
 
 def _entities(training: Sequence[Document], config: Any, root: Path) -> list[str]:
-    """The keys' names; without keys, the boxes' types."""
+    """The keys' names; without keys, the boxes' types and the listed entities' labels."""
     types = {box.type for document in training for box in document.boxes if box.type}
     types = {name for name in types if folded(name) not in formats.NO_ENTITY}
+    types |= {entity.label for document in training for entity in document.entities or ()}
     keys = {name for document in training for name in document.keys or ()}
     _check_names(config.data.entities, keys | types, "entities")
     entities = sorted(set(config.data.entities) or keys or types)
@@ -241,9 +262,8 @@ def _check_spans(splits: dict[str, list[Document]], tagger: Tagger, root: Path) 
     for name, documents in splits.items():
         bare = [document for document in documents if not document.spans]
         if len(bare) == len(documents):
-            cause = (
-                "no key is in its document's text" if tagger.tagging == DOCUMENT else "no box has such a type"
-            )
+            causes = {DOCUMENT: "no key is in its document's text", ENTITY: "no entity has such a label"}
+            cause = causes.get(tagger.tagging, "no box has such a type")
             raise InputError(
                 f"{root}: the split {name} has no gold span of {listed(tagger.entities)}, because {cause} "
                 f"({tagger.tagging}). Compare {bare[0].path} with its labels. --mode=predict needs none."

@@ -30,6 +30,8 @@ def contents(
     for name, documents in splits.items():
         boxes, characters = sum(len(d.boxes) for d in documents), sum(d.length for d in documents)
         spans = f", {sum(len(d.spans) for d in documents):,} gold spans" if tagging else ""
+        if listed_entities := sum(len(d.entities or ()) for d in documents):
+            spans += f", {listed_entities:,} entities"
         lines.append(
             f"{name}: {len(documents):,} documents, {boxes:,} boxes, {characters:,} characters{spans}"
         )

@@ -44,6 +44,10 @@ KEYS: Table = (
     Keys("model.pick_resnet", before=False),
     Keys("data.images", effect=Effect.PLACE),
     Keys("data.box_frame", one_of(BOX_FRAMES), before="upright"),
+    Keys("data.deskew", before=False),
+    Keys("model.neighbour_layers model.link_dim model.text_layers", at_least(0), before=0),
+    Keys("model.text_encoder", before="none"),
+    Keys("model.text_dropout", BELOW_ONE, before=0.0),
 )
 
 

@@ -20,7 +20,7 @@ from pipeline.tasks.kie import forms
 from pipeline.tasks.kie.formats import MAX_FILE_BYTES
 
 _BOX_FOLDERS = {"boxes_and_transcripts": "pick", "box": "sroie", "boxes": "sroie"}
-_PAGE_FOLDERS = ("annotations", "json")
+_PAGE_FOLDERS = ("annotations", "json", "jsons")
 _KEY_FOLDERS = ("entities", "key", "keys")
 IMAGE_FOLDERS = ("images", "img", "image")
 _LAYOUTS = (
@@ -28,6 +28,7 @@ _LAYOUTS = (
     "\n  sroie: box/NAME.csv or .txt, key/NAME.json or .txt, img/NAME.jpg"
     "\n  funsd: training_data/annotations/NAME.json with the key form, training_data/images/NAME.png"
     "\n  cord: train/json/NAME.json with the key valid_line, train/image/NAME.png"
+    "\n  segments: jsons/NAME.json with the keys document and label_entities, images/NAME.png"
 )
 
 
@@ -112,7 +113,7 @@ def _box_folder(folder: Path) -> Path | None:
 
 
 def _pages(folder: Path) -> list[Path]:
-    """The folder's JSON files, if they are FUNSD's or CORD's."""
+    """The folder's JSON files, if they are pages in a known schema."""
     files = list_files(folder, {".json"})
     return files if any(map(forms.format_of, files)) else []
 

@@ -1,4 +1,4 @@
-"""PICK's own output: a text file for each document, with `entity<TAB>text` for each span."""
+"""PICK's own output: a text file for each document, with `entity<TAB>text` for each span or entity."""
 
 import re
 from collections.abc import Mapping
@@ -9,7 +9,8 @@ _FORMULA = re.compile(r"[=@]|[+-](?![\d.,]*$)")
 
 
 def files_fn(record: Mapping[str, Any]) -> dict[str, str]:
-    lines = [f"{_cell(span['entity'])}\t{_cell(span['text'])}\n" for span in record["spans"]]
+    found = record.get("entities", record["spans"])
+    lines = [f"{_cell(one['entity'])}\t{_cell(one['text'])}\n" for one in found]
     return {f"{Path(record['id']).stem}.txt": "".join(lines)}
 
 
