@@ -103,7 +103,7 @@ def _narrow() -> ConfigDict:
     config.model.update(roi_channels=16, pooler_resolution=2)
     config.model.update(hidden_dim=64, ffn_dim=128, encoder_layers=1, learning_dim=8, graph_dim=32)
     config.model.update(lstm_dim=64, fold_case=True, max_words=5000, layout_features=True, iob_prior=True)
-    config.train.update(epochs=12.0, eval_every=0, eval_every_epochs=2.0, log_every=100)
+    config.train.update(eval_every=0, eval_every_epochs=2.0, log_every=100)
     config.parallel.sync_batchnorm = False
     config.optim.update(name="adamw", lr=5e-3, weight_decay=0.05, clip_norm=10.0)
     config.optim.update(schedule="cosine", warmup_steps=50)
@@ -114,7 +114,9 @@ def _narrow() -> ConfigDict:
 def _small() -> ConfigDict:
     config = _narrow()
     config.data.deskew = True
-    config.model.update(neighbour_layers=1, link_dim=32)
+    config.model.update(neighbour_layers=2, link_dim=48)
+    config.model.update(text_encoder="microsoft/layoutlm-base-uncased", text_layers=6, text_dropout=0.3)
+    config.train.epochs = 20.0
     config.monitor.metric = "f1"
     return config
 
