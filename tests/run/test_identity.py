@@ -22,7 +22,7 @@ RELEASED_HASHES = {
     "grounding:small": "0f0819fd",
     "grounding:full": "f940adde",
     "kie:demo": "d8db876f",
-    "kie:small": "ea60a2e0",
+    "kie:small": "a737081c",
     "kie:full": "54a59082",
     "planning:demo": "de10cb6a",
     "planning:small": "36b587ac",

@@ -66,7 +66,10 @@ def _as_read(texts: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
 
 
 def summarize_fn(totals: Mapping[str, np.ndarray], *, entities: Sequence[str]) -> Scores:
-    """An entity that is neither in the labels nor predicted has NaN, and so do strings without keys."""
+    """An entity that is neither in the labels nor predicted has NaN, and so do strings without keys.
+
+    `f1` is the string score, unless a document lacks keys or repeats a field.
+    """
     metrics: dict[str, float] = {}
     span_rows = []
     for name, counts in _rows(totals["spans"], entities):
@@ -75,13 +78,13 @@ def summarize_fn(totals: Mapping[str, np.ndarray], *, entities: Sequence[str]) -
         metrics |= {f"{name}-{metric}": value for metric, value in zip(SPAN_METRICS, values, strict=True)}
         span_rows.append((name, *values, int(counts[2])))
     tables = [Table("Tagged spans", ["entity", *SPAN_METRICS, "spans"], span_rows)]
-    repeats = bool(totals["repeating"])
+    repeats = bool(totals.get("repeating"))
     for kind, names, title, unit, shown in (
         ("strings", STRING_METRICS, "Exact strings", "keys", totals["strings"].any()),
         ("entities", ENTITY_METRICS, "Whole entities", "entities", repeats),
     ):
         rows = []
-        for name, counts in _rows(totals[kind], entities):
+        for name, counts in _rows(totals.get(kind, 0 * totals["spans"]), entities):
             shares, prefix = _shares(counts, math.nan), "" if name == OVERALL else f"{name}-"
             metrics |= {prefix + metric: value for metric, value in zip(names, shares, strict=True)}
             rows.append((name, *shares, int(counts[2])))

@@ -17,11 +17,11 @@ from pipeline.keys import (
 from pipeline.tasks.kie.alignment import ALIGNMENTS
 from pipeline.tasks.kie.documents import ORDERS
 from pipeline.tasks.kie.formats import FORMATS
-from pipeline.tasks.kie.tagging import TAGGINGS
+from pipeline.tasks.kie.tagging import ENTITY, TAGGINGS
 
 KEYS: Table = (
     Keys("data.format", one_of(("auto", *FORMATS))),
-    Keys("data.tagging", one_of(("auto", *TAGGINGS))),
+    Keys("data.tagging", one_of(("auto", *TAGGINGS, ENTITY))),
     Keys("data.alignment", one_of(ALIGNMENTS)),
     Keys("data.order", one_of(ORDERS)),
     Keys("data.box_types", one_of(("auto", "yes", "no"))),

@@ -11,8 +11,9 @@ from pipeline.tasks.kie.entities import spans_in
 from pipeline.tasks.kie.tags import spans_of, tags_of
 
 BOX, DOCUMENT, WITHIN_BOX = "box_level", "document_level", "box_and_within_box_level"
+TAGGINGS = (BOX, DOCUMENT, WITHIN_BOX)
+"""PICK's."""
 ENTITY = "entity_level"
-TAGGINGS = (BOX, DOCUMENT, WITHIN_BOX, ENTITY)
 
 
 @dataclass

@@ -47,7 +47,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     if request.mode == "train" and "string_" in config.monitor.metric and not has_keys:
         raise InputError(
             f"config.monitor.metric={config.monitor.metric} needs a key file for each document. "
-            "Without them, set --config.monitor.metric=entity_f1."
+            "Without them, set --config.monitor.metric=entity_f1 or overall-mEF."
         )
     images = data.reading.data_files(lambda: [one.image for one in data.documents() if one.image])
     return Task(

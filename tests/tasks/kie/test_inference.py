@@ -120,8 +120,7 @@ def test_without_keys_the_string_score_is_undefined():
 def test_span_scores_pool_counts_over_documents(documents):
     sides = [[spans_of([pair[side] for pair in tags], ENTITIES) for tags in documents] for side in (0, 1)]
     counts = sum(metrics.count_matches(*pair, ENTITIES) for pair in zip(*sides, strict=True))
-    totals = dict.fromkeys(("spans", "strings", "entities"), counts) | {"repeating": 0}
-    scores = metrics.summarize_fn(totals, entities=ENTITIES).metrics
+    scores = metrics.summarize_fn({"spans": counts, "strings": counts}, entities=ENTITIES).metrics
     gold, predicted = ({(i, span) for i, spans in enumerate(side) for span in spans} for side in sides)
     precision, recall = (len(gold & predicted) / (len(side) + 1e-13) for side in (predicted, gold))
     wanted = precision, recall, 2 * precision * recall / (precision + recall + 1e-13), recall
