@@ -19,12 +19,14 @@ from pipeline.run.config.data_identity import DataIdentity
 from pipeline.tasks.grounding import demo as grounding_demo
 from pipeline.tasks.kie import demo as kie_demo
 from pipeline.tasks.planning import demo as planning_demo
+from pipeline.tasks.sgg import demo as sgg_demo
 from pipeline.tasks.speech import demo as speech_demo
 from tests.remembering import plain, remembering_everything
 from tests.tasks.grounding import harness as grounding
 from tests.tasks.grounding.writers import write_coco
 from tests.tasks.kie import harness as kie
 from tests.tasks.planning import harness as planning
+from tests.tasks.sgg import harness as sgg
 from tests.tasks.speech import harness as speech
 
 TASKS = {
@@ -34,6 +36,7 @@ TASKS = {
         planning.build,
         lambda root: planning_demo.write_drives(planning.tiny_config(root).data, root),
     ),
+    "sgg": (sgg.build, lambda root: sgg_demo.write_scenes(root, images=10)),
     "speech": (speech.build, lambda root: speech_demo.write_splits(root, clips=12)),
 }
 
@@ -87,6 +90,7 @@ def test_a_second_start_gives_the_same_task_without_reading(name, root, caplog):
         ("grounding", {"model__image_size": 96}),
         ("kie", {"model__fold_case": False}),
         ("kie", {"data__batch_size": 1}),
+        ("sgg", {"model__protocol": "sgdet", "data__detections": "detections.json"}),
         ("speech", {"data__max_answer_tokens": 2}),
         ("speech", {"model__queries": 2}),
     ],

@@ -27,6 +27,12 @@ class DetectionFilter:
         self._unmatched: Counter[str] = Counter()
         self._matched: set[int] = set()
 
+    def wanted_names(self) -> list[str]:
+        """What to ask an open-vocabulary detector for: each class, or the names that are renamed to it."""
+        renamed = set(self._renamed.values())
+        own = [name for label, name in enumerate(self._classes) if label and label not in renamed]
+        return [*own, *self._renamed]
+
     def attach(self, scene: Scene, found: Sequence[Found]) -> Scene:
         labels = [self._renamed.get(folded(name)) or self._label_of(name) for _, name, _ in found]
         self._unmatched.update(name for (_, name, _), label in zip(found, labels, strict=True) if not label)

@@ -3,17 +3,18 @@
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pipeline.core.errors import InputError, listed
 from pipeline.core.task import Request
-from pipeline.data import records
-from pipeline.data.files import find_path, folded, portable
+from pipeline.data import evidence, records
+from pipeline.data.files import existing_path, find_path, folded, portable
 from pipeline.data.images import images_to_predict
 from pipeline.data.overlaps import Listing, report_overlaps
+from pipeline.data.readings import Reading, read_or_recall
 from pipeline.data.records import Tally
 from pipeline.data.roots import data_root
 from pipeline.data.selection import requested_splits
@@ -24,7 +25,15 @@ from pipeline.tasks.sgg.detections import DetectionFilter
 from pipeline.tasks.sgg.detector import Detector
 from pipeline.tasks.sgg.placing import find_images, image_finder, place
 from pipeline.tasks.sgg.scenes import Scene, Source, Vocabulary, make_scene, merge_vocabularies, relabel
-from pipeline.tasks.sgg.splits import Corpus, Splits, complete_splits, read_corpus, without_repeats
+from pipeline.tasks.sgg.splits import (
+    Corpus,
+    FlatSplits,
+    Splits,
+    complete_splits,
+    distinct_scenes,
+    read_corpus,
+    without_repeats,
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,20 @@ class Data:
     uses_images: bool
     splits: Splits
     notes: list[str]
+    reading: Reading = field(default_factory=Reading)
+
+
+@dataclass(frozen=True)
+class _Annotated:
+    """What is remembered of a data folder. Detections are not, since a detector has a cache of its own."""
+
+    format: str
+    vocabulary: Vocabulary
+    class_names: Mapping[int | str, str]
+    uses_images: bool
+    splits: FlatSplits
+    notes: list[str]
+    reading: Reading = field(default_factory=Reading)
 
 
 def load_data(config: Any, request: Request) -> Data:
@@ -45,6 +68,22 @@ def load_data(config: Any, request: Request) -> Data:
     count = config.data.demo_size
     write_demo = partial(demo.write_scenes, images=count) if count else None
     root = data_root(config, request, f"sgg-v{demo.VERSION}-{count}", write_demo)
+    types = (_Annotated, FlatSplits, Source, Vocabulary)
+    read = read_or_recall(_read_annotated, root, config, request, types=types, keys=("model.detector",))
+    splits = read.splits.unflatten()
+    if _needs_detections(config, request, read.format):
+        scenes = distinct_scenes(splits)
+        ready = _with_detections(scenes, read.vocabulary, root, config, request, tally)
+        splits = _exchanged(splits, scenes, ready)
+    splits |= {name: without_repeats(splits[name], tally) for name in splits if name != "train"}
+    _check_splits(splits, root)
+    notes = _describe(root, read.format, read.vocabulary, splits, read.uses_images)
+    notes += read.notes + tally.lines()
+    return Data(read.vocabulary, read.class_names, read.uses_images, splits, notes, read.reading)
+
+
+def _read_annotated(root: Path, config: Any, request: Request) -> _Annotated:
+    assets, tally = request.assets, Tally()
     corpus = _read(root, config, request, tally)
     splits = requested_splits(
         request,
@@ -60,22 +99,24 @@ def load_data(config: Any, request: Request) -> Data:
     else:
         vocabulary, class_names = _stored_vocabulary(assets), dict(assets["class_ids"])
 
-    scenes = list(dict.fromkeys(scene for members in splits.values() for scene in members))
+    scenes = distinct_scenes(splits)
     images = _images(scenes, corpus, root, config, request)
     uses_images = bool(images) if assets is None else assets["uses_images"]
     ready = [
         place(relabelled, images.get(scene), config.data, tally)
         for scene, relabelled in zip(scenes, relabel(scenes, vocabulary, tally), strict=True)
     ]
-    if _needs_detections(config, request, corpus):
-        ready = _with_detections(ready, vocabulary, root, config, request, tally)
-    prepared = dict(zip(scenes, ready, strict=True))
-    splits = {name: [prepared[scene] for scene in members] for name, members in splits.items()}
+    splits = _exchanged(splits, scenes, ready)
     report_overlaps(splits, _listing, tally, "Images", "picture" if images else "file name")
-    splits |= {name: without_repeats(splits[name], tally) for name in splits if name != "train"}
-    _check_splits(splits, root)
-    notes = _describe(root, corpus.format, vocabulary, splits, uses_images) + tally.lines()
-    return Data(vocabulary, class_names, uses_images, splits, notes)
+    if config.data.zero_shot:  # It is among the run's files, whose digest is remembered too.
+        evidence.note_file(existing_path(config.data.zero_shot, "config.data.zero_shot"))
+    flat = FlatSplits.of(splits)
+    return _Annotated(corpus.format, vocabulary, class_names, uses_images, flat, tally.lines())
+
+
+def _exchanged(splits: Splits, old: Sequence[Scene], new: Sequence[Scene]) -> Splits:
+    successor = dict(zip(old, new, strict=True))
+    return {name: [successor[scene] for scene in members] for name, members in splits.items()}
 
 
 def digest(data: Data) -> str:
@@ -99,6 +140,7 @@ def _data_keys(root: Path, config: Any, request: Request) -> Any:
     if request.data is not None:
         if formats.detect(root, data.format) is None:
             data.format = "auto"
+        evidence.note_kind(Path(data.images))
         if data.images.lower() != "none" and not (find_path(root, data.images) or Path(data.images).is_dir()):
             data.images = "auto"
         if request.mode == "predict":
@@ -139,10 +181,10 @@ def _images(
     return images
 
 
-def _needs_detections(config: Any, request: Request, corpus: Corpus) -> bool:
+def _needs_detections(config: Any, request: Request, format_name: str) -> bool:
     if request.mode == "predict":
         offered = bool(config.data.detections or config.model.detector)
-        return corpus.format == "images" or (offered and config.model.protocol == "sgdet")
+        return format_name == "images" or (offered and config.model.protocol == "sgdet")
     if config.model.protocol != "sgdet" and (config.data.detections or config.model.detector):
         raise InputError(
             f"config.model.protocol={config.model.protocol} uses the true boxes, so "
@@ -176,12 +218,12 @@ def _with_detections(
             raise InputError(
                 f"config.model.detector needs images, but {root} has none. Use config.data.detections."
             )
-        found = Detector(config, request).detect_all(images)
+        found = Detector(config, request, keep.wanted_names()).detect_all(images)
     else:
         raise InputError(
             "The boxes have to come from a detector: name COCO results or YOLO's labels in "
             "--config.data.detections, or a Hugging Face detector in --config.model.detector (such as "
-            "facebook/detr-resnet-50)."
+            "google/owlvit-base-patch32, which finds any class by its name)."
         )
     result = [keep.attach(scene, boxes) for scene, boxes in zip(scenes, found, strict=True)]
     keep.report()

@@ -1,9 +1,10 @@
 """Reading a data folder and dividing its scenes into splits."""
 
 import functools
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,33 @@ class Corpus:
     """The training split's file comes first."""
     scenes: list[Scene]
     splits: Splits
+
+
+@dataclass(frozen=True)
+class FlatSplits:
+    """Splits in a form that can be stored. Scenes share their sources, and splits may share scenes."""
+
+    sources: tuple[Source, ...]
+    scenes: tuple[tuple[Any, ...], ...]
+    """Each one's fields, with a position in `sources` as the first."""
+    members: dict[str, tuple[int, ...]]
+    """Positions in `scenes`."""
+
+    @classmethod
+    def of(cls, splits: Splits) -> "FlatSplits":
+        scenes = {scene: place for place, scene in enumerate(distinct_scenes(splits))}
+        sources = tuple(dict.fromkeys(scene.source for scene in scenes))
+        others = operator.attrgetter(*(field.name for field in fields(Scene)[1:]))
+        rows = tuple((sources.index(scene.source), *others(scene)) for scene in scenes)
+        return cls(sources, rows, {name: tuple(scenes[one] for one in splits[name]) for name in splits})
+
+    def unflatten(self) -> Splits:
+        scenes = [Scene(self.sources[source], *others) for source, *others in self.scenes]
+        return {name: [scenes[place] for place in places] for name, places in self.members.items()}
+
+
+def distinct_scenes(splits: Splits) -> list[Scene]:
+    return list(dict.fromkeys(scene for members in splits.values() for scene in members))
 
 
 def read_corpus(root: Path, data: Any, tally: Tally) -> Corpus:

@@ -87,7 +87,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         draw_fn=partial(drawing.draw_fn, vocabulary=data.vocabulary),
         assets=assets,
         data_id=digest(data),
-        data_files=_data_files(config, data),
+        data_files=data.reading.data_files(partial(_data_files, config, data)),
         notes=[*data.notes, *model_notes],
         pretrained=["backbone.net"] if features and config.model.backbone_weights == "pretrained" else [],
         label_axes=model.label_axes(),

@@ -1,13 +1,15 @@
 import math
 import shutil
 import sys
+from string import ascii_lowercase
 
+import numpy as np
 import pytest
 import safetensors.torch
 import timm
 import torch
 from PIL import Image
-from torchvision.ops import roi_align
+from torchvision.ops import batched_nms, roi_align
 
 import pipeline
 from pipeline.core.errors import InputError
@@ -266,6 +268,52 @@ def test_a_hugging_face_detector_supplies_the_boxes_once(demo_root, tmp_path, mo
     monkeypatch.setattr(transformers.YolosForObjectDetection, "forward", None)
     again = load(demo_root, data__class_map="disc:circle", **changes).splits["val"][0].detections
     assert again.boxes.tolist() == first.boxes.tolist()
+
+
+def save_owl(folder, family):
+    """A tiny random model, whose tokenizer spells words letter by letter."""
+    transformers = pytest.importorskip("transformers")
+    letters = [*ascii_lowercase, *(letter + "</w>" for letter in ascii_lowercase)]
+    tokens = {token: place for place, token in enumerate(["!", *letters, "<|startoftext|>", "<|endoftext|>"])}
+    tokenizer = transformers.CLIPTokenizer(vocab=tokens, merges=[], pad_token="!")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
+    config = getattr(transformers, f"{family}Config")(
+        text_config=sizes | {"vocab_size": len(tokens), "max_position_embeddings": 24},
+        vision_config=sizes | {"image_size": 32, "patch_size": 8},
+        projection_dim=8,
+    )
+    torch.manual_seed(0)
+    model = getattr(transformers, f"{family}ForObjectDetection")(config).eval()
+    for head in (model.box_head, model.class_head):
+        for weight in head.parameters():
+            torch.nn.init.normal_(weight, std=0.25)
+    model.box_head.dense2.bias.data[2:] += 2  # The boxes are large enough to overlap.
+    processor = getattr(transformers, f"{family}ImageProcessor")(size={"height": 32, "width": 32})
+    for part in (model, processor, tokenizer):
+        part.save_pretrained(folder)
+    return model, processor, tokenizer
+
+
+@pytest.mark.parametrize("family", ["OwlViT", "Owlv2"])
+def test_an_open_vocabulary_detector_is_asked_for_the_classes(demo_root, tmp_path, family):
+    model, processor, tokenizer = save_owl(tmp_path, family)
+    changes = {"model__protocol": "sgdet", "model__detector": str(tmp_path), "data__min_score": 0.0}
+    for class_map, names in (
+        ("", {"circle": 1, "square": 2, "triangle": 3, "frame": 4}),
+        ("Round_Disc:circle", {"square": 2, "triangle": 3, "frame": 4, "round disc": 1}),
+    ):
+        scene = load(demo_root, data__class_map=class_map, **changes).splits["val"][0]
+        text = tokenizer([f"a photo of a {name}" for name in names], padding=True, return_tensors="pt")
+        with torch.no_grad():
+            outputs = model(**text, **processor(Image.open(scene.image), return_tensors="pt"))
+        [found] = processor.post_process_object_detection(outputs, 0, [(scene.height, scene.width)])
+        kept = batched_nms(found["boxes"], found["scores"], found["labels"], 0.5)
+        assert 1 < len(kept) < len(found["boxes"])
+        assert scene.detections.labels.tolist() == [list(names.values())[i] for i in found["labels"][kept]]
+        np.testing.assert_allclose(scene.detections.scores, found["scores"][kept], atol=1e-5)
+        np.testing.assert_allclose(scene.detections.boxes, found["boxes"][kept].clip(0, 127), atol=1e-3)
+    with pytest.raises(InputError, match=r"24 tokens.*a very long name"):
+        load(demo_root, data__class_map="a very long name for it:circle", **changes)
 
 
 def test_a_missing_extra_is_named(demo_root, monkeypatch):

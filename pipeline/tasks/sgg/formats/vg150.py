@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pipeline.core.errors import InputError, listed
-from pipeline.data import records
+from pipeline.data import evidence, records
 from pipeline.data.coco import read_size
 from pipeline.data.files import list_files
 from pipeline.data.records import Tally, located
@@ -60,6 +60,7 @@ def read(path: Path, tally: Tally) -> Annotations:
 def _read_arrays(path: Path) -> dict[str, np.ndarray]:
     import h5py
 
+    evidence.note_file(path)
     try:
         with h5py.File(path, "r") as file, located(path):
             wanted = _COLUMNS | ({"split_rel": 1} if "split_rel" in file else {})
