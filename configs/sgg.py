@@ -18,6 +18,7 @@ def get_config(preset: str = "demo") -> ConfigDict:
 def _full() -> ConfigDict:
     config = base_config()
     config.task = "sgg"
+    config.weight_keys = ("model.ensemble", "model.edge_geometry", "model.inverses", "model.appearance_gate")
 
     data = config.data
     data.images = "auto"  # A folder, or "none" to train on geometry and labels alone.
@@ -28,6 +29,7 @@ def _full() -> ConfigDict:
     data.positive_fraction = 0.25
     data.box_jitter = 0.0
     data.mirror = False  # Mirrors half of the training visits, when no images are used.
+    data.mirror_features = False  # Also when they are, by mirroring what is pooled from them.
     data.buckets = 3  # Batch shapes, each of which is compiled once.
     data.zero_shot = ""  # A fixed list of triplets. By default, those that training lacks.
     data.batch_size = 8
@@ -59,8 +61,10 @@ def _full() -> ConfigDict:
     model.roi_channels = 256
     model.mlp_dim = 2048
     model.appearance_dropout = 0.0
+    model.appearance_gate = False  # A learned factor on appearance, which starts at 0.
     model.position_dropout = 0.1
     model.geometry_dim = 256
+    model.edge_geometry = False  # Adds features that compare the edges of a pair's boxes.
     model.embed_dim = 200
     model.word_vectors = ""  # A GloVe text file.
     model.head = "transformer"  # Or "squat".
@@ -70,7 +74,10 @@ def _full() -> ConfigDict:
     model.dropout = 0.1
     model.pre_norm = False
     model.frequency_bias = False
+    model.ensemble = 0  # Small MLPs over labels and geometry, whose answers are averaged with the head's.
+    model.inverses = False  # Counts and uses pairs of predicates such as "on" and "under".
     model.logit_adjustment = 0.0
+    model.rare_share = 0.0  # In evaluation, predicates that are rarer than this gain.
     # The Transformer head
     model.object_layers = 4
     model.edge_layers = 2
@@ -102,7 +109,10 @@ def _small() -> ConfigDict:
     model.update(mlp_dim=256, geometry_dim=128, embed_dim=64, hidden_dim=64, ffn_dim=128, heads=4)
     model.update(object_layers=1, edge_layers=1, num_decoder=2)
     model.update(position_dropout=0.0, reference_init=False)
-    model.logit_adjustment = 0.15  # Gives rare predicates back what the strong weight decay takes.
+    # These carry what was learnt over to scenes that look unlike the training data.
+    data.mirror_features = True
+    model.update(ensemble=3, edge_geometry=True, inverses=True, appearance_gate=True)
+    model.rare_share = 0.005  # Gives rare predicates back what the strong weight decay takes.
     config.train.epochs = 16.0
     config.optim.update(name="adamw", lr=3e-3, lr_batch_size=None, weight_decay=0.35, clip_norm=1.0)
     config.optim.update(schedule="cosine", warmup_steps=50, warmup_start=0.0, plateau_patience=2)
@@ -114,10 +124,11 @@ def _small() -> ConfigDict:
 
 def _demo() -> ConfigDict:
     config = _small()
-    config.data.update(demo_size=500, pairs_per_image=96, box_jitter=0.0)
+    config.data.update(demo_size=500, pairs_per_image=96, box_jitter=0.0, mirror_features=False)
     config.model.update(backbone="test_resnet", backbone_weights="random", image_size=128, levels=5)
     config.model.update(map_channels=8, appearance_dropout=0.0, dropout=0.0)
-    config.model.update(mlp_dim=128, embed_dim=32, pre_norm=True, logit_adjustment=0.0)
+    config.model.update(mlp_dim=128, embed_dim=32, pre_norm=True, rare_share=0.0)
+    config.model.update(ensemble=0, edge_geometry=False, inverses=False, appearance_gate=False)
     config.train.update(epochs=8.0, eval_every_epochs=2.0, log_every=20)
     config.optim.update(weight_decay=0.1, warmup_steps=20)
     config.tune.update(trials=16, epochs=5, epoch_examples=320)

@@ -41,9 +41,20 @@ class Appearance(nn.Module):
         self.union_mlp = mlp(*widths)
         # Whole vectors are dropped, so that a small data set is not learnt by its pictures alone.
         self.dropout = nn.Dropout1d(config.appearance_dropout)
+        # A gate starts shut, and weight decay keeps it narrow. sgcls has nothing else to tell classes by.
+        gated, gates_boxes = config.appearance_gate, config.appearance_gate and config.protocol != "sgcls"
+        self.box_gate = nn.Parameter(torch.zeros(config.mlp_dim)) if gates_boxes else None
+        self.union_gate = nn.Parameter(torch.zeros(config.mlp_dim)) if gated else None
 
     def forward(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         """([objects, width], [pairs, width])"""
+        boxes, unions = self._ungated(batch)
+        return (
+            boxes if self.box_gate is None else boxes * self.box_gate,
+            unions if self.union_gate is None else unions * self.union_gate,
+        )
+
+    def _ungated(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         pair_boxes = batch["boxes"][batch["ends"]]
         if "maps" in batch:
             return self._from_maps(batch, pair_boxes)

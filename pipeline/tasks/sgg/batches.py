@@ -11,8 +11,10 @@ The objects of all images lie end to end, and so do the pairs, so only the total
     pairs       Packing
     ends        [pairs, 2]          rows of the subject and of the object
     predicates  [pairs]             training only; 0 for an unrelated pair
+    reverse     [pairs]             training only; the predicate of the pair with its roles traded
     related     bool [pairs]        training only; in either direction
     pictures    [ImageInput]        with images, until they are encoded
+    mirrored    bool [objects]      likewise; whether the box is mirrored, which its picture is not
 """
 
 from collections.abc import Sequence
@@ -82,9 +84,12 @@ def collate(examples: list[Example], layout: Layout | None = None) -> Batch:
     }
     if training:
         batch["predicates"] = joined([example.predicates for example in examples], pairs.real)
+        batch["reverse"] = joined([example.reverse_predicates for example in examples], pairs.real)
         batch["related"] = joined([example.related for example in examples], pairs.real)
     if examples[0].image is not None:
         batch["pictures"] = [example.image for example in examples]
+        mirrored = np.repeat([example.mirrored for example in examples], object_counts)
+        batch["mirrored"] = joined([mirrored], objects.real)
     return batch
 
 
@@ -95,11 +100,17 @@ def encode(features: FeatureStore, model: Any, batch: Batch) -> Batch:
     with thousands of pairs an image, gets each image's feature `maps`, which the model pools in pieces.
     """
     maps = features.maps(model.backbone, batch["pictures"])
-    encoded = {key: value for key, value in batch.items() if key != "pictures"}
+    encoded = {key: value for key, value in batch.items() if key not in ("pictures", "mirrored")}
     if "predicates" not in batch:
         return encoded | {"maps": maps}
     pooler = model.appearance.pooler
-    atlas = pooler.atlas(maps, batch)
+    # The cache holds no mirror images. A mirrored box is pooled where it came from, and its bins trade sides.
+    boxes, mirrored = batch["boxes"].clone(), batch["mirrored"]
+    boxes[mirrored, ::2] = (batch["sizes"][:, :1] - 1 - boxes[:, [2, 0]])[mirrored]
+    atlas = pooler.atlas(maps, batch | {"boxes": boxes})
     ends, of_pair = unordered(batch["ends"].to(atlas.boxes.device), len(atlas.boxes))
     box_rois, union_rois = pooler.rois(atlas, ends)
+    mirrored = mirrored.to(ends.device)
+    for rois, rows in ((box_rois, mirrored), (union_rois, mirrored[ends[:, 0]])):
+        rois[rows] = rois[rows].flip(2)
     return encoded | {"box_rois": box_rois, "union_rois": union_rois.index_select(0, of_pair)}

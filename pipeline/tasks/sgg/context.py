@@ -36,6 +36,8 @@ class Logits(NamedTuple):
     """[objects, classes], when the labels are predicted."""
     selection: Tensor | None = None
     """[pairs, 3]: SQUAT's scores for whether a pair is related."""
+    ensemble: Tensor | None = None
+    """[members, pairs, predicates]"""
 
 
 def classify_objects(

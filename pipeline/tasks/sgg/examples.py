@@ -41,6 +41,10 @@ class Example:
     related: np.ndarray | None = None
     """bool [pairs]: whether the two are related in either direction."""
     image: ImageInput | None = None
+    reverse_predicates: np.ndarray | None = None
+    """[pairs]: the target of each pair's reverse, whether or not that was sampled."""
+    mirrored: bool = False
+    """Whether the boxes are those of the image's mirror image."""
 
 
 class SceneDataset(Dataset[Example]):
@@ -111,14 +115,17 @@ def training_example(scene: Scene, sampling: Sampling) -> Example:
     cells = np.concatenate([chosen, _sample(unrelated, sampling.pairs_per_image - len(chosen))])
 
     pairs, predicates = np.array(divmod(cells, count)).T, targets.take(cells)
+    reverse, is_mirrored = targets.T.take(cells), False
     boxes = _jitter(objects.boxes, sampling.box_jitter)
     if sampling.mirrored_predicates is not None and np.random.rand() < 0.5:
         mirrored = sampling.mirrored_predicates[predicates]
         if -1 not in mirrored.tolist():
             boxes[:, ::2] = scene.width - 1 - boxes[:, 2::-2]
-            predicates = mirrored
+            predicates, reverse = mirrored, sampling.mirrored_predicates[reverse].clip(0)
+            is_mirrored = True
     objects = Detections(boxes, objects.labels, objects.scores)
-    return Example(scene, "train", objects, pairs, predicates, (related | related.T).take(cells))
+    either = (related | related.T).take(cells)
+    return Example(scene, "train", objects, pairs, predicates, either, None, reverse, is_mirrored)
 
 
 def _sample(table: np.ndarray, count: int) -> np.ndarray:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 BOX_FEATURES = 9
 PAIR_FEATURES = 19
+EDGE_FEATURES = 16
 
 
 def enclosing(first: Tensor, second: Tensor) -> Tensor:
@@ -37,6 +38,23 @@ def pair_features(subjects: Tensor, objects: Tensor, sizes: Tensor) -> Tensor:
         ((centres[0] - centres[1]) / (sides[0] * sides[1]).sqrt()).asinh(),
         shared / areas,
         shared / (areas[0] + areas[1] - shared),
+    ]
+    return torch.cat(features).T
+
+
+def edge_features(subjects: Tensor, objects: Tensor) -> Tensor:
+    """[n, 16]: the gaps between the boxes' edges, their direction, overlap along each axis, and shapes."""
+    corners = torch.cat([subjects.T, objects.T]).view(2, 2, 2, -1)
+    start, stop = corners[:, 0], corners[:, 1] + 1
+    sides, edges = stop - start, torch.stack([start, stop], 1)
+    gaps = (edges[0, :, None] - edges[1, None]) / (sides[0] * sides[1]).sqrt()
+    offset = (start[0] + stop[0] - start[1] - stop[1]) / 2
+    shared_sides = (stop[0].minimum(stop[1]) - start[0].maximum(start[1])).clamp(min=0)
+    features = [
+        (4 * gaps).asinh().flatten(0, 2) / 2,
+        offset / (offset.square().sum(0).sqrt() + 1),
+        (2 * shared_sides / sides - 1).flatten(0, 1),
+        (sides[:, 0] / sides[:, 1]).log(),
     ]
     return torch.cat(features).T
 

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pipeline.data.files import portable
+from pipeline.nn.packing import take_rows
 from pipeline.tasks.sgg.batches import Batch
 from pipeline.tasks.sgg.context import Logits
 from pipeline.tasks.sgg.examples import Example
@@ -39,15 +41,41 @@ class Ranking(NamedTuple):
     """Each triplet's place in its image, from 0."""
 
 
-def eval_fn(model: SceneGraphModel, batch: Batch, logit_adjustment: float = 0.0) -> dict[str, Tensor]:
-    logits = model(batch)
-    probabilities = logits.predicates.float().softmax(1)
-    if logit_adjustment:
+def eval_fn(
+    model: SceneGraphModel, batch: Batch, logit_adjustment: float = 0.0, rare_share: float = 0.0
+) -> dict[str, Tensor]:
+    logits, statistics = model(batch), model.statistics
+    scores = logits.predicates.float()
+    if logits.ensemble is not None:
+        # The head counts as one more member. The softmax below turns this sum into their mean.
+        scores = torch.cat([scores[None], logits.ensemble.float()]).log_softmax(2).logsumexp(0)
+    probabilities = scores.softmax(1)
+    if logit_adjustment or rare_share:
         # Rare predicates gain among the predicates; how likely the pair is to be related at all stays.
-        adjusted = logits.predicates[:, 1:].float() - logit_adjustment * model.statistics.log_prior[1:]
+        log_prior = statistics.log_prior[1:]
+        adjusted = scores[:, 1:] - logit_adjustment * log_prior + (rare_share / log_prior.exp()).log1p()
         related = probabilities[:, 1:].sum(1, keepdim=True)
         probabilities = torch.cat([probabilities[:, :1], related * adjusted.softmax(1)], 1)
+    if statistics.inverses is not None:
+        probabilities = with_inverses(probabilities, statistics.inverses, batch)
     return _outputs(logits, probabilities, batch)
+
+
+def with_inverses(probabilities: Tensor, inverses: Tensor, batch: Batch) -> Tensor:
+    """Makes "B under A" about as likely as "A on B", if it is less. A row may then sum to more than 1.
+
+    Two predicates are inverses if each is the other's reverse more often than not. A symmetric predicate is
+    its own inverse.
+    """
+    mutual = inverses * ((inverses > 0.5) & (inverses.T > 0.5))
+    subjects, objects = batch["ends"].unbind(1)
+    slot, slots = batch["objects"].slot, batch["objects"].filled.shape[1]
+    # For each subject and object, the pair's row counted from 1, or 0 if the batch lacks that pair.
+    numbers = torch.arange(1, len(subjects) + 1, device=subjects.device)
+    rows = numbers.new_zeros(len(slot) * slots).scatter(0, subjects * slots + slot[objects], numbers)
+    shares, sources = mutual.max(0)
+    implied = F.pad(probabilities.index_select(1, sources) * shares, (0, 0, 1, 0))
+    return probabilities.maximum(take_rows(implied, rows[objects * slots + slot[subjects]]))
 
 
 def frequency_baseline(model: SceneGraphModel, batch: Batch) -> dict[str, Tensor]:

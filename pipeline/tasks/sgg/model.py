@@ -12,6 +12,7 @@ from pipeline.tasks.sgg import geometry
 from pipeline.tasks.sgg.appearance import Appearance
 from pipeline.tasks.sgg.backbone import Backbone
 from pipeline.tasks.sgg.context import Graph, Logits, PairLinear, TransformerHead
+from pipeline.tasks.sgg.ensemble import PairEnsemble
 from pipeline.tasks.sgg.squat import SquatHead
 from pipeline.tasks.sgg.statistics import Statistics
 
@@ -40,11 +41,14 @@ class SceneGraphModel(nn.Module):
         self.label_embedding = None if self.predicts_labels else nn.Embedding(classes, config.embed_dim)
         label_width = 0 if self.predicts_labels else config.embed_dim
         self.node_input = nn.Linear(appearance_width + _POSITION_WIDTHS[-1] + label_width, config.hidden_dim)
-        self.pair_geometry = nn.Linear(geometry.PAIR_FEATURES, config.geometry_dim)
+        self.compares_edges = config.edge_geometry
+        pair_features = geometry.PAIR_FEATURES + geometry.EDGE_FEATURES * config.edge_geometry
+        self.pair_geometry = nn.Linear(pair_features, config.geometry_dim)
         self.pair_objects = PairLinear(config.hidden_dim, config.geometry_dim)
         self.pair_mlp = mlp(config.geometry_dim, config.mlp_dim)
         self.head = HEADS[config.head](config, classes, predicates, appearance_width)
         self.frequency_bias = nn.Parameter(statistics.frequency.clone()) if config.frequency_bias else None
+        self.ensemble = PairEnsemble(config, pair_features, classes, predicates) if config.ensemble else None
 
     def forward(self, batch: Mapping[str, Any]) -> Logits:
         boxes, sizes, ends = batch["boxes"], batch["sizes"], batch["ends"]
@@ -58,11 +62,15 @@ class SceneGraphModel(nn.Module):
             parts.append(self.label_embedding(labels))
         nodes = self.node_input(torch.cat(parts, 1))
         subjects, objects = boxes[ends].unbind(1)
-        layout = self.pair_geometry(geometry.pair_features(subjects, objects, sizes[ends[:, 0]]))
-        unions = self.pair_mlp((layout + self.pair_objects(nodes, nodes, ends)).relu())
+        layout = geometry.pair_features(subjects, objects, sizes[ends[:, 0]])
+        if self.compares_edges:
+            layout = torch.cat([layout, geometry.edge_features(subjects, objects)], 1)
+        unions = self.pair_mlp((self.pair_geometry(layout) + self.pair_objects(nodes, nodes, ends)).relu())
         if union_appearance is not None:
             unions = unions + union_appearance
         logits = self.head(Graph(batch["objects"], batch["pairs"], ends, labels, appearance, nodes, unions))
+        if self.ensemble is not None:
+            logits = logits._replace(ensemble=self.ensemble(layout, logits.labels, ends))
         if self.frequency_bias is None:
             return logits
         return logits._replace(
@@ -73,6 +81,8 @@ class SceneGraphModel(nn.Module):
         """The axes of weights that run over classes or predicates, as `Task.label_axes` wants them."""
         table = {0: "classes", 1: "classes", 2: "predicates"}
         axes = {"statistics.frequency": table, "statistics.log_prior": {0: "predicates"}}
+        if self.statistics.inverses is not None:
+            axes["statistics.inverses"] = {0: "predicates", 1: "predicates"}
         for name, _ in self.named_parameters():
             if name == "frequency_bias":
                 axes[name] = table
@@ -80,6 +90,8 @@ class SceneGraphModel(nn.Module):
                 axes[name] = {0: "classes"}
             elif name.startswith(("head.classifier", "head.context_classifier")):
                 axes[name] = {0: "predicates"}
+            elif name.startswith("ensemble.classifier"):
+                axes[name] = {2: "predicates"}
         return axes
 
 

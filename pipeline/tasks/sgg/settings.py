@@ -44,6 +44,9 @@ KEYS: Table = (
     Keys("data.images data.zero_shot", effect=Effect.PLACE),
     Keys("data.box_frame", one_of(BOX_FRAMES), before="upright"),
     Keys("data.detection_classes", before=""),
+    Keys("model.edge_geometry model.inverses model.appearance_gate data.mirror_features", before=False),
+    Keys("model.ensemble", between(0, 64), before=0),
+    Keys("model.rare_share", BELOW_ONE, before=0.0),
 )
 
 

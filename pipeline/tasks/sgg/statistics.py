@@ -15,6 +15,7 @@ from pipeline.data.text import read_json
 from pipeline.tasks.sgg.scenes import Scene, Vocabulary
 
 MAX_TABLE_ENTRIES = 2**28
+_DOUBTING_PAIRS = 3
 
 
 class Statistics(nn.Module):
@@ -24,8 +25,10 @@ class Statistics(nn.Module):
     """[classes, classes, predicates]: log(share of the predicate among such pairs + 0.001)."""
     log_prior: Tensor
     """[predicates]: log share of each predicate among the relations; the background's entry is unused."""
+    inverses: Tensor | None
+    """[predicates, predicates], if asked for: see `inverse_shares`."""
 
-    def __init__(self, vocabulary: Vocabulary, scenes: Iterable[Scene] = ()) -> None:
+    def __init__(self, vocabulary: Vocabulary, scenes: Sequence[Scene] = (), inverses: bool = False) -> None:
         super().__init__()
         classes, predicates = map(len, vocabulary)
         if classes**2 * predicates > MAX_TABLE_ENTRIES:
@@ -45,6 +48,21 @@ class Statistics(nn.Module):
             "frequency", torch.from_numpy(np.log(counts / counts.sum(-1, keepdims=True) + 1e-3))
         )
         self.register_buffer("log_prior", torch.from_numpy(np.log(totals / totals[1:].sum())))
+        self.register_buffer("inverses", inverse_shares(scenes, predicates) if inverses else None)
+
+
+def inverse_shares(scenes: Iterable[Scene], predicates: int) -> Tensor:
+    """[p, q]: among the pairs that are related both ways and have p, the share whose reverse has q.
+
+    A row sums to less than 1, and to much less if it rests on few pairs. The background's is 0.
+    """
+    counts = np.zeros((predicates, predicates), np.float32)
+    for scene in scenes:
+        subjects, objects, labels = scene.relations.T
+        opposite = (subjects[:, None] == objects) & (objects[:, None] == subjects) & (subjects != objects)
+        forth, back = opposite.nonzero()
+        np.add.at(counts, (labels[forth], labels[back]), 1)
+    return torch.from_numpy(counts / (counts.sum(1, keepdims=True) + _DOUBTING_PAIRS))
 
 
 def seen_triplets(scenes: Sequence[Scene]) -> list[list[int]]:

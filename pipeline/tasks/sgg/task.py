@@ -33,14 +33,14 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     data = load_data(config, request)
     assets = request.assets or _assets(config, data)
     model, model_notes = _build_model(config, data, request)
+    mirrors = config.data.mirror and (config.data.mirror_features or not data.uses_images)
     sampling = Sampling(
         config.data.pairs_per_image,
         config.data.positive_fraction,
         config.data.match_iou,
         config.data.overlap_only,
         config.data.box_jitter,
-        # Cached features show an image only as it is.
-        mirror_table(data.vocabulary.predicates) if config.data.mirror and not data.uses_images else None,
+        mirror_table(data.vocabulary.predicates) if mirrors else None,
     )
     training = dataclasses.replace(sampling, overlap_only=False) if config.data.train_all_pairs else sampling
     features = None
@@ -64,9 +64,16 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         model=model,
         loss_fn=loss.loss_fn,
         count_fn=partial(
-            loss.count_fn, predicts_labels=model.predicts_labels, selects_pairs=config.model.head == "squat"
+            loss.count_fn,
+            predicts_labels=model.predicts_labels,
+            selects_pairs=config.model.head == "squat",
+            has_ensemble=model.ensemble is not None,
         ),
-        eval_fn=partial(inference.eval_fn, logit_adjustment=config.model.logit_adjustment),
+        eval_fn=partial(
+            inference.eval_fn,
+            logit_adjustment=config.model.logit_adjustment,
+            rare_share=config.model.rare_share,
+        ),
         freeze=["statistics", "backbone"] if features else ["statistics"],
         splits={
             name: SceneDataset(data.splits[name], name, training if name == "train" else sampling, features)
@@ -129,7 +136,7 @@ def _build_model(config: Any, data: Data, request: Request) -> tuple[SceneGraphM
     if data.uses_images:
         needed = starts_anew or config.model.backbone_weights == "pretrained"
         backbone = Backbone(config.model, load_weights=needed and request.mode != "check")
-    counted = statistics.Statistics(data.vocabulary, data.splits.get("train", ()))
+    counted = statistics.Statistics(data.vocabulary, data.splits.get("train", ()), config.model.inverses)
     model = SceneGraphModel(config.model, counted, backbone)
     if not (starts_anew and config.model.word_vectors):
         return model, []

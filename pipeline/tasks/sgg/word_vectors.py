@@ -27,7 +27,8 @@ def start_from_word_vectors(model: nn.Module, path: Path, classes: Sequence[str]
             )
             continue
         for table in tables:
-            table.get_parameter("weight").data[label] = torch.stack(known).mean(0)
+            # The ensemble's table holds a vector for each member.
+            table.get_parameter("weight").data[label].view(-1, width)[:] = torch.stack(known).mean(0)
     return tally.lines()
 
 

@@ -35,9 +35,10 @@ def test_sampled_pairs_keep_to_their_quotas_and_their_labels(relations, limit):
     assert sum(p > 0 for *_, p in triplets) == positives
     assert len({t[:2] for t in triplets}) == len(triplets) == min(limit, positives + 30 - len(related))
     assert len(triplets) <= training_size(scene, sampling)[1]
-    for (s, o, p), either in zip(triplets, example.related, strict=True):
+    for (s, o, p), either, back in zip(triplets, example.related, example.reverse_predicates, strict=True):
         assert s != o
         assert (s, o, p) in relations if p else (s, o) not in related
+        assert (o, s, back) in relations if back else (o, s) not in related
         assert either == ((s, o) in related or (o, s) in related)
 
 

@@ -12,10 +12,14 @@ from tests.tasks.sgg.harness import batch_of, build, examples_of, metrics_of, ou
 from tests.tasks.sgg.writers import CLASSES, random_graphs, save, write_coco, write_images, write_vg150
 
 SGDET = {"model__protocol": "sgdet", "data__detections": "detections.json"}
+SMALL = {"model__ensemble": 2, "model__rare_share": 0.1, "data__mirror_features": True}
+SMALL |= dict.fromkeys(("model__edge_geometry", "model__inverses", "model__appearance_gate"), True)
 VARIANTS = {
     "predcls": {"model__frequency_bias": True},
     "sgcls": {"model__protocol": "sgcls", "model__pre_norm": False},
     "squat-sgdet": {"model__head": "squat", **SGDET},
+    "ensemble": SMALL,
+    "ensemble-squat-sgcls": {"model__head": "squat", "model__protocol": "sgcls", **SMALL},
     "squat-sgcls": {"model__head": "squat", "model__protocol": "sgcls", "model__pre_norm": False},
 }
 variants = pytest.mark.parametrize("changes", VARIANTS.values(), ids=VARIANTS)
@@ -45,7 +49,7 @@ def test_an_images_prediction_does_not_depend_on_its_batch(demo_root, changes):
     assert_close({key: torch.cat([part[key] for part in alone]) for key in together}, together)
 
 
-@pytest.mark.parametrize("name", ["predcls", "squat-sgcls"])
+@pytest.mark.parametrize("name", ["predcls", "squat-sgcls", "ensemble"])
 def test_the_step_is_one_graph_for_each_bucket_and_matches_eager(demo_root, name):
     task = build(demo_root, compile="on", data__buckets=1, **VARIANTS[name])
     batches = [batch_of(task, "train", indices) for indices in ([0, 1, 2, 3], [4, 5, 6, 7], [8, 9])]
@@ -177,7 +181,8 @@ def test_a_run_is_rebuilt_from_its_assets_and_its_label_axes_are_complete(demo_r
 def test_embeddings_start_from_word_vectors(tmp_path, splits):
     write_coco(tmp_path, splits)
     (tmp_path / "glove.4d.txt").write_text("café 1 1 1 1\nchair 3 3 3 5\ncup 0 1 2 3\n", encoding="utf-8")
-    task = build(tmp_path, model__word_vectors=str(tmp_path / "glove.4d.txt"))
+    task = build(tmp_path, model__word_vectors=str(tmp_path / "glove.4d.txt"), model__ensemble=2)
+    assert task.model.ensemble.label_embedding.weight[1].tolist() == [0, 1, 2, 3] * 2
     assert task.model.head.label_embedding.weight[[1, 3]].tolist() == [[0, 1, 2, 3], [2, 2, 2, 3]]
     assert CLASSES[1] in task.notes[-1]
 
