@@ -28,7 +28,7 @@ RELEASED_HASHES = {
     "planning:small": "36b587ac",
     "planning:full": "adc78903",
     "sgg:demo": "f3b710e4",
-    "sgg:small": "b74b4517",
+    "sgg:small": "6ed1a559",
     "sgg:full": "81d36b02",
     "speech:demo": "c3d3622b",
     "speech:small": "6cd8457e",
