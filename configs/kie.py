@@ -113,6 +113,7 @@ def _narrow() -> ConfigDict:
 
 def _small() -> ConfigDict:
     config = _narrow()
+    config.weight_keys += ("model.neighbour_layers", "model.text_encoder", "model.text_layers")
     config.data.deskew = True
     config.model.update(neighbour_layers=2, link_dim=48)
     config.model.update(text_encoder="microsoft/layoutlm-base-uncased", text_layers=6, text_dropout=0.3)

@@ -10,8 +10,8 @@
     relations     [boxes, boxes, r]
     layout        [boxes, f]          with model.layout_features
     neighbours    [boxes, 4]          with model.neighbour_layers: the nearest box on each side + 1, or 0
-    neighbour_gaps  [boxes, 4, g]     where those lie
-    link_relations  [boxes, boxes, l] with links
+    neighbour_gaps [boxes, 4, g]      where those lie
+    link_relations [boxes, boxes, l]  with links
     links         [boxes, 2]          gold: the box in which an entity goes on + 1, and that it comes from
     text          [chars, t]          with a text encoder; `encode_fn` makes it of a list, `tokens`
     image         uint8 [3, h, w]     with a backbone

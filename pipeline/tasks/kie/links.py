@@ -17,8 +17,8 @@ class LinkHead(nn.Module):
         super().__init__()
         self.ends = nn.Sequential(nn.Dropout(dropout), nn.Linear(inputs, 2 * width))
         self.relation = nn.Linear(LINK_RELATIONS, width, bias=False)
-        self.score = nn.Sequential(nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 1))
-        nn.init.constant_(self.score[-1].bias, -4.0)  # Few pairs are linked.
+        self.score = nn.Sequential(nn.ReLU(), nn.Linear(width, width), nn.ReLU(), last := nn.Linear(width, 1))
+        nn.init.constant_(last.bias, -4.0)  # Few pairs are linked.
 
     def forward(self, nodes: Tensor, batch: Mapping[str, Any]) -> Tensor:
         """Nodes [docs, boxes, inputs] -> scores [docs, from, to]. To have no link scores 0."""
@@ -31,7 +31,7 @@ class LinkHead(nn.Module):
 
 
 def _choices(scores: Tensor) -> Tensor:
-    """Log probabilities [docs, boxes, 2, 1 + boxes] of each box's next box and of its last. None is first."""
+    """Log probabilities [docs, boxes, 2, 1 + boxes] of each box's next and previous box. 0 is none."""
     return F.pad(torch.stack([scores, scores.mT], dim=2), (1, 0)).log_softmax(-1)
 
 

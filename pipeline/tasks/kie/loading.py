@@ -91,9 +91,9 @@ def _read_data(root: Path, config: Any, request: Request) -> Data:
     }
     entities = assets["entities"] if assets else _entities([read[e] for e in chosen["train"]], config, root)
 
-    tagger = Tagger(entities, tagging or "", config.data.alignment, config.data.whole_box_entities, tally)
-    tagger.linked = config.model.link_dim > 0
-    _check_names(config.data.whole_box_entities, entities, "whole_box_entities")
+    whole, linked = config.data.whole_box_entities, config.model.link_dim > 0
+    tagger = Tagger(entities, tagging or "", config.data.alignment, whole, tally, linked=linked)
+    _check_names(whole, entities, "whole_box_entities")
     ready = {
         entry: _within_limits(read[entry], tagger if labelled else None, config.data) for entry in entries
     }
@@ -117,7 +117,7 @@ def digest(data: Data) -> str:
     for name, documents in data.splits.items():
         for document in documents:
             boxes = [(box.corners, box.text) for box in document.boxes]
-            content = [name, document.id, boxes, document.spans, document.keys]
+            content: list[Any] = [name, document.id, boxes, document.spans, document.keys]
             content += [] if document.entities is None else [document.entities]
             hashed.update(json.dumps(content, sort_keys=True).encode())
     return hashed.hexdigest()[:32]

@@ -99,7 +99,6 @@ def test_the_shared_pick_folder_trains_and_predicts(shared, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.realdata
-def test_small_passes_the_baseline(shared, tmp_path):
-    assert (
-        pipeline.train(tiny_config(shared / "data/kie/sroie", "small"), tmp_path)["val"]["string_f1"] > 0.841
-    )
+@pytest.mark.parametrize(("name", "baseline"), [("sroie", 0.841), ("cord", 0.684), ("funsd", 0.686)])
+def test_small_passes_the_baseline(shared, tmp_path, name, baseline):
+    assert pipeline.train(tiny_config(shared / "data/kie" / name, "small"), tmp_path)["val"]["f1"] > baseline

@@ -1,5 +1,6 @@
 """The frozen text-and-layout encoder, as a tiny LayoutLM with random weights."""
 
+import shutil
 import string
 
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pipeline
+from pipeline import cli
 from pipeline.compiler import tracing
 from pipeline.core.errors import InputError
 from pipeline.run.modes.check import check
@@ -17,7 +19,7 @@ from pipeline.run.modes.evaluate import evaluate
 from pipeline.tasks.kie.text_encoder import TextEncoder
 from pipeline.tasks.kie.tokens import tokenize, windows
 from tests.helpers import assert_close, assert_same
-from tests.runs import last_tensors
+from tests.runs import ROOT, last_tensors
 from tests.tasks.kie.harness import document_of
 from tests.tasks.kie.pages import linked_config, write_pages
 
@@ -101,6 +103,12 @@ def test_the_cache_resuming_and_tracing_do_not_change_a_run(layoutlm, tmp_path, 
     pipeline.train(config_of(compile="on"), tmp_path / "traced")
     assert "runs uncompiled" not in (tmp_path / "traced/log.txt").read_text()
     assert_close(last_tensors(tmp_path / "traced"), tensors, atol=1e-5)
+
+
+def test_small_takes_the_shape_of_earlier_weights_that_it_starts_from(tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/format_1/kie/run", tmp_path / "run")
+    model = cli.resolve_config(cli.parse(["--config=kie:small", f"--config.init_from={run}"])).model
+    assert (model.text_encoder, model.neighbour_layers) == ("none", 0)
 
 
 def test_check_estimates_a_step(layoutlm, tmp_path, capsys):
