@@ -19,7 +19,7 @@ def get_config(preset: str = "demo") -> ConfigDict:
 def _full() -> ConfigDict:
     config = base_config()
     config.task = "planning"
-    config.weight_keys = ("model.static_padding",)
+    config.weight_keys = ("model.static_padding", "model.control_points", "model.mirror_average")
 
     data = config.data
     data.frame_rate = placeholder(float)  # By default, the data's own.
@@ -28,6 +28,9 @@ def _full() -> ConfigDict:
     data.anchor_power = 2.0
     data.clip_frames = 800
     data.window_frames = 40  # Frames in one update; the state is carried on, without its gradient.
+    data.mirror = False  # Half of the training clips, with their labels.
+    data.color_jitter = 0.0  # The largest relative change of brightness, contrast and saturation.
+    data.cutout = 0.0  # A grey rectangle hides this share of a training clip's width and height.
     data.skip_bad_segments = False
     data.demo_size = 0  # Generated when there is no root.
     data.demo_seconds = 20.0
@@ -55,6 +58,8 @@ def _full() -> ConfigDict:
     model.hidden_dim = 512
     model.head_dim = 4096
     model.modes = 5
+    model.control_points = 0  # Of each mode's Bezier curve in time; 0 predicts every point freely.
+    model.mirror_average = False  # Outside training, averages with the plan for the mirrored video.
     model.dropout = 0.2  # The rate of stochastic depth in the backbone.
     model.regression_weight = 1.0
     model.start_from_labels = False  # An addition: the modes start as typical training trajectories.
@@ -79,21 +84,24 @@ def _full() -> ConfigDict:
 
 def _small() -> ConfigDict:
     config = _full()
-    config.data.update(clip_frames=24, window_frames=8, batch_size=4, num_workers=0, cache_gb=20.0)
+    config.data.update(clip_frames=8, window_frames=2, batch_size=16, num_workers=0, cache_gb=20.0)
+    config.data.update(mirror=True, color_jitter=0.4, cutout=0.5)
     config.model.update(backbone="resnet18.a1_in1k", backbone_stages=3, batchnorm="window", dropout=0.0)
     config.model.update(image_width=64, image_height=32, neck_channels=8, hidden_dim=128, head_dim=512)
     config.model.update(modes=3, start_from_labels=True, static_padding=False)
-    config.train.update(steps=750, eval_every=150, eval_every_epochs=0.0)
-    config.optim.update(name="adamw", lr=1e-3, schedule="cosine", warmup_steps=20)
+    config.model.update(control_points=5, mirror_average=True)
+    config.train.update(steps=1200, eval_every=300, eval_every_epochs=0.0)
+    config.optim.update(name="adamw", lr=4e-4, schedule="cosine", warmup_steps=20)
     return config
 
 
 def _demo() -> ConfigDict:
     config = _small()
     config.data.update(demo_size=32, frame_rate=5.0, horizon_seconds=4.0, anchors=9, anchor_power=1.0)
-    config.data.update(clip_frames=8, window_frames=2, batch_size=16)
+    config.data.update(mirror=False, color_jitter=0.0, cutout=0.0)
     config.model.update(backbone="test_resnet", backbone_weights="random", image_width=48, image_height=24)
     config.model.update(hidden_dim=32, head_dim=64, modes=2, regression_weight=4.0)
+    config.model.update(control_points=0, mirror_average=False)
     config.train.update(steps=440, eval_every=220)
     config.optim.update(lr=5e-3)
     config.log.pictures = 2

@@ -25,7 +25,7 @@ RELEASED_HASHES = {
     "kie:small": "a737081c",
     "kie:full": "54a59082",
     "planning:demo": "de10cb6a",
-    "planning:small": "36b587ac",
+    "planning:small": "4517779f",
     "planning:full": "adc78903",
     "sgg:demo": "f3b710e4",
     "sgg:small": "6ed1a559",

@@ -24,8 +24,12 @@ def cut_window(batch: Clips, index: int) -> dict[str, Tensor]:
     for clip in batch["clips"]:
         assert clip.targets is not None
         window = clip.windows[index]
-        frames.append(clip.frames.read(window.start, window.stop + 1))
-        labels.append(torch.from_numpy(clip.targets.labels[window.start : window.stop]))
+        pixels, paths = clip.augmentation(
+            clip.frames.read(window.start, window.stop + 1),
+            torch.from_numpy(clip.targets.labels[window.start : window.stop]),
+        )
+        frames.append(pixels)
+        labels.append(paths)
         starts.append(window.restarts)
     return {"frames": torch.stack(frames), "labels": torch.stack(labels), "starts": torch.tensor(starts)}
 

@@ -17,6 +17,8 @@ FLIP_SIDEWAYS = np.array([1.0, -1.0, -1.0])
 
 _VIEW_SIZE = 512, 256
 _VIEW_INTRINSICS = np.array([[910.0, 0, 256], [0, 910, 47.6], [0, 0, 1]])
+VIEW_AXIS = float(_VIEW_INTRINSICS[0, 2] + 0.5) / _VIEW_SIZE[0]
+"""Where straight ahead lies in the virtual camera's view, as a share of its width."""
 _OPTICAL_FROM_FORWARD = np.array([[0.0, 1, 0], [0, 0, 1], [1, 0, 0]])
 _GROUND = [0, 1, 3]  # The columns of a projection that act on points with no height.
 _TO_PIXEL_EDGES = np.array([[1, 0, 0.5], [0, 1, 0.5], [0, 0, 1]])

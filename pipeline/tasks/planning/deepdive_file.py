@@ -53,6 +53,8 @@ def convert_weights(tensors: dict[str, Tensor], saved: Mapping[str, Any], config
         "model.backbone_weights": "random",  # The file has them, so nothing is downloaded.
         "model.backbone_stages": 0,
         "model.static_padding": True,
+        "model.control_points": 0,
+        "model.mirror_average": False,
         "model.image_width": 256,
         "model.image_height": 128,
         "model.neck_channels": len(weights["neck.1.weight"]),

@@ -1,11 +1,12 @@
 """The data sets: random clips for training, and whole segments for scoring and prediction."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch.utils.data import Dataset
 
+from pipeline.tasks.planning.augmentation import Augmentation, draw_augmentation
 from pipeline.tasks.planning.frames import Decoder, Frames
 from pipeline.tasks.planning.segments import Segment, Targets
 
@@ -28,6 +29,10 @@ class Clip:
     targets: Targets | None
     windows: Sequence[Window] = ()
     """In training, the inputs of each step."""
+    augmentation: Augmentation = field(default_factory=Augmentation)
+    """In training, applied to each window as it is cut."""
+    mirror_axis: float | None = None
+    """Outside training, if given, the plan is averaged with that of the frames mirrored about it."""
 
 
 def plan_windows(length: int, clip_frames: int, window_frames: int) -> list[Window]:
@@ -49,9 +54,18 @@ def plan_windows(length: int, clip_frames: int, window_frames: int) -> list[Wind
 
 class ClipDataset(Dataset[Clip]):
     def __init__(
-        self, segments: Sequence[Segment], decoder: Decoder, clip_frames: int, window_frames: int
+        self,
+        segments: Sequence[Segment],
+        decoder: Decoder,
+        clip_frames: int,
+        window_frames: int,
+        *,
+        mirror: bool = False,
+        color_jitter: float = 0.0,
+        cutout: float = 0.0,
     ) -> None:
         self._segments, self._decoder, self._sizes = segments, decoder, (clip_frames, window_frames)
+        self._mirror, self._strengths = mirror, (color_jitter, cutout)
 
     def __len__(self) -> int:
         return len(self._segments)
@@ -67,21 +81,22 @@ class ClipDataset(Dataset[Clip]):
             range(start + 1, stop + 1),
             Targets(targets.labels[start:stop]),
             [Window(window.start - start, window.stop - start, window.restarts) for window in windows],
+            draw_augmentation(self._decoder.mirror_axis(segment) if self._mirror else None, *self._strengths),
         )
 
 
 class SegmentDataset(Dataset[Clip]):
-    def __init__(self, segments: Sequence[Segment], decoder: Decoder) -> None:
-        self._segments, self._decoder = segments, decoder
+    def __init__(self, segments: Sequence[Segment], decoder: Decoder, *, mirror: bool = False) -> None:
+        self._segments, self._decoder, self._mirror = segments, decoder, mirror
 
     def __len__(self) -> int:
         return len(self._segments)
 
     def __getitem__(self, index: int) -> Clip:
         segment = self._segments[index]
-        targets = segment.targets()
+        targets, axis = segment.targets(), self._decoder.mirror_axis(segment) if self._mirror else None
         if targets is None:
             frames, numbers = self._decoder.whole(segment)
-            return Clip(segment, frames, numbers[1:], None)
+            return Clip(segment, frames, numbers[1:], None, mirror_axis=axis)
         stop = segment.length + 1
-        return Clip(segment, self._decoder.part(segment, 0, stop), range(1, stop), targets)
+        return Clip(segment, self._decoder.part(segment, 0, stop), range(1, stop), targets, mirror_axis=axis)

@@ -7,6 +7,7 @@ import hashlib
 import io
 import itertools
 import json
+import logging
 import math
 import os
 import tempfile
@@ -26,12 +27,16 @@ from pipeline.core.errors import InputError
 from pipeline.data import evidence
 from pipeline.data.cache import FeatureCache, cache_folder
 from pipeline.data.video import VideoInfo, probe_video
-from pipeline.tasks.planning.camera import View
+from pipeline.tasks.planning.camera import VIEW_AXIS, View
 from pipeline.tasks.planning.segments import Segment
+
+logger = logging.getLogger(__name__)
 
 MAX_FRAMES = 36_000
 IN_MEMORY_BYTES = 2**23
 MAX_CACHED_BYTES = 2**28  # An entry passes through memory whole, so a longer segment is decoded each time.
+
+_KEPT_BYTES = 2**26  # Short clips visit a small data set so often that reading its entries again would show.
 
 
 class Frames:
@@ -82,7 +87,16 @@ class Decoder:
     def __init__(self, view: View, cache_dir: str, cache_gb: float) -> None:
         self._view, self._folder, self._caches = view, cache_folder(cache_dir), cache_gb > 0
         stage = _digest([dataclasses.asdict(view), av.__version__, PIL.__version__])
-        self._cache = FeatureCache(self._folder, f"planning-frames-{stage}", cache_gb)
+        self._cache = FeatureCache(self._folder, f"planning-frames-{stage}", cache_gb, _KEPT_BYTES)
+        self._axes: dict[Segment, float | None] = {}
+
+    def mirror_axis(self, segment: Segment) -> float | None:
+        """Where straight ahead lies in the segment's frames, as a share of their width; None if outside."""
+        if self._view.camera:
+            return VIEW_AXIS
+        if segment not in self._axes:
+            self._axes[segment] = _vanishing_column(segment)
+        return self._axes[segment]
 
     def cached_bytes(self, segment: Segment) -> int:
         """The size of a labelled segment's cache entry, or 0 if it is too long to get one."""
@@ -144,6 +158,18 @@ def check_length(path: Path, frames: float) -> None:
         raise InputError(f"{path} is too short: the network needs two frames, at the rate of its training.")
     if frames > MAX_FRAMES:
         raise InputError(f"{path} gives more than {MAX_FRAMES:,} frames, the limit. Cut it into parts.")
+
+
+def _vanishing_column(segment: Segment) -> float | None:
+    with contextlib.closing(segment.images()) as images:
+        _, image = next(images)
+    column, _, depth = segment.projection(image.size)[:, 0].tolist()
+    if not 0 < column < depth * image.width:
+        logger.warning(
+            "%s is never mirrored: its camera's settings put straight ahead out of view.", segment.id
+        )
+        return None
+    return (column / depth + 0.5) / image.width
 
 
 def _nameless_file(folder: Path) -> IO[bytes]:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.tasks.planning.augmentation import mirror_frames, mirror_paths
 from pipeline.tasks.planning.batches import Clips
 from pipeline.tasks.planning.examples import Clip
 from pipeline.tasks.planning.model import Planner
@@ -21,15 +22,37 @@ def eval_fn(model: Planner, batch: Clips) -> list[Plan]:
     """Each segment runs alone, a chunk at a time, so nothing is padded and length costs no device memory."""
     plans = []
     for clip in batch["clips"]:
-        hidden = model.output.weight.new_zeros(1, *model.state_shape)
-        chunks = []
-        for start in range(0, len(clip.numbers), CHUNK_FRAMES):
-            frames = clip.frames.read(start, min(start + CHUNK_FRAMES + 1, len(clip.frames)))
-            logits, trajectories, hidden = model(frames[None].to(hidden.device), hidden)
-            chunks.append((logits[0].cpu(), trajectories[0].cpu()))
-        logits, trajectories = map(torch.cat, zip(*chunks, strict=True))
-        plans.append({"logits": logits, "trajectories": trajectories})
+        plan = _run(model, clip, None)
+        if clip.mirror_axis is not None:
+            plan = average_plans(plan, _run(model, clip, clip.mirror_axis))
+        plans.append(plan)
     return plans
+
+
+def _run(model: Planner, clip: Clip, mirror_axis: float | None) -> Plan:
+    """With an axis, the model sees mirrored frames, and its trajectories are mirrored back."""
+    hidden = model.output.weight.new_zeros(1, *model.state_shape)
+    chunks = []
+    for start in range(0, len(clip.numbers), CHUNK_FRAMES):
+        frames = clip.frames.read(start, min(start + CHUNK_FRAMES + 1, len(clip.frames)))
+        frames = frames if mirror_axis is None else mirror_frames(frames, mirror_axis)
+        logits, trajectories, hidden = model(frames[None].to(hidden.device), hidden)
+        chunks.append((logits[0].cpu(), trajectories[0].cpu()))
+    logits, paths = map(torch.cat, zip(*chunks, strict=True))
+    return {"logits": logits, "trajectories": paths if mirror_axis is None else mirror_paths(paths)}
+
+
+def average_plans(first: Plan, second: Plan) -> Plan:
+    """Modes are paired from left to right at each frame, and keep the numbers that they have in `first`.
+
+    Pairing the most probable ones would turn a left turn and a right turn into straight on.
+    """
+    own, other = (
+        torch.atan2(plan["trajectories"][:, :, -1, 1], plan["trajectories"][:, :, -1, 0]).argsort(stable=True)
+        for plan in (first, second)
+    )
+    partners = torch.arange(len(own))[:, None], other.gather(1, own.argsort())
+    return {name: (first[name] + second[name][partners]) / 2 for name in first}
 
 
 def mean_baseline(model: Planner, batch: Clips, *, mean: np.ndarray) -> list[Plan]:

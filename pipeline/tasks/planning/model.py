@@ -1,7 +1,9 @@
 """The planner: a CNN on pairs of frames, two GRUs that both run forward in time, and a head with M modes."""
 
+import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -44,10 +46,23 @@ def _limited(exponent: Tensor) -> Tensor:
     return fixed.clamp(-MAX_EXPONENT, MAX_EXPONENT) + (exponent - fixed)
 
 
+def bezier_basis(seconds: np.ndarray, degree: int) -> np.ndarray:
+    """[points, degree]: each control point's weight at these times. The first, the origin, is left out."""
+    share, index = seconds[:, None] / seconds[-1], np.arange(1, degree + 1)
+    return np.array([math.comb(degree, i) for i in index]) * share**index * (1 - share) ** (degree - index)
+
+
 class Planner(nn.Module):
-    def __init__(self, config: Any, points: int, *, load_weights: bool) -> None:
-        """`config` is `config.model`. Without `load_weights`, the backbone is left random."""
+    def __init__(
+        self, config: Any, points: int, *, load_weights: bool, seconds: np.ndarray | None = None
+    ) -> None:
+        """`config` is `config.model`. Without `load_weights`, the backbone is left random.
+
+        `seconds` says how far ahead each of the points is. By default they are evenly spaced from now on.
+        """
         super().__init__()
+        seconds = np.arange(points) if seconds is None else seconds
+        self._basis = bezier_basis(seconds, config.control_points) if config.control_points else None
         self.modes, self.state_shape = config.modes, (_CELLS, config.hidden_dim)
         self.backbone, self._whole = _backbone(config, load_weights), not config.backbone_stages
         if config.static_padding:
@@ -63,7 +78,7 @@ class Planner(nn.Module):
         features = config.neck_channels * height * width
         self.gru = nn.ModuleList(nn.GRU(features, config.hidden_dim, batch_first=True) for _ in range(_CELLS))
         self.head = nn.Linear(_CELLS * config.hidden_dim, config.head_dim)
-        self.output = nn.Linear(config.head_dim, config.modes * (3 * points + 1))
+        self.output = nn.Linear(config.head_dim, config.modes * (3 * (config.control_points or points) + 1))
         self._by_frame = config.batchnorm == "frame"
         if self._by_frame:
             for layer in self.backbone.modules():
@@ -89,7 +104,11 @@ class Planner(nn.Module):
             features, starts = features.to(hidden.dtype), hidden.transpose(0, 1).contiguous()
             states = [cell(features, start[None])[0] for cell, start in zip(self.gru, starts, strict=True)]
             raw = self.output(F.relu(self.head(F.elu(torch.cat(states, dim=-1)))))
-            return *decode(raw, self.modes), torch.stack([state[:, -1] for state in states], dim=1)
+            logits, paths = decode(raw, self.modes)
+            if self._basis is not None:
+                # A matrix product could run in TensorFloat-32, which would round 200 m to 0.1 m.
+                paths = (paths.new_tensor(self._basis.tolist())[..., None] * paths[..., None, :, :]).sum(-2)
+            return logits, paths, torch.stack([state[:, -1] for state in states], dim=1)
 
     def _features(self, frames: Tensor) -> Tensor:
         rows, steps = len(frames), frames.shape[1] - 1
@@ -102,6 +121,8 @@ class Planner(nn.Module):
     @torch.no_grad()
     def start_from(self, trajectories: Tensor) -> None:
         """Makes the untrained modes lie near these [modes, points, 3]."""
+        if self._basis is not None:
+            trajectories = trajectories.new_tensor(np.linalg.pinv(self._basis)) @ trajectories
         x, y, z = trajectories.unbind(-1)
         raw = torch.stack([x.clamp(min=_NEAREST_START_METRES).log(), y.asinh(), z], dim=-1)
         self.output.bias.copy_(F.pad(raw.flatten(), (self.modes, 0)))

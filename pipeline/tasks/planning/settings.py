@@ -35,7 +35,9 @@ KEYS: Table = (
     Keys("data.anchors", between(2, 1000)),
     Keys("model.image_width model.image_height", between(16, 2048)),
     Keys("model.dropout", BELOW_ONE),
-    Keys("model.static_padding", before=False),
+    Keys("model.static_padding model.mirror_average data.mirror", before=False),
+    Keys("data.color_jitter data.cutout", BELOW_ONE, before=0.0),
+    Keys("model.control_points", between(0, 12), before=0),
 )
 
 

@@ -28,7 +28,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     data, weight = load_data(config, request), config.model.regression_weight
     # A checkpoint brings every weight, since the backbone trains too.
     load_weights = request.assets is None and request.mode != "check"
-    model = Planner(config.model, len(data.seconds), load_weights=load_weights)
+    model = Planner(config.model, len(data.seconds), load_weights=load_weights, seconds=data.seconds)
     if config.model.start_from_labels and data.sample is not None:
         model.start_from(torch.from_numpy(typical_modes(data.sample, config.model.modes)))
 
@@ -36,11 +36,18 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     view = View((config.model.image_width, config.model.image_height), camera)
     decoder = Decoder(view, config.data.cache_dir, config.data.cache_gb)
     splits: dict[str, Any] = {
-        name: SegmentDataset(segments, decoder) for name, segments in data.splits.items()
+        name: SegmentDataset(segments, decoder, mirror=config.model.mirror_average)
+        for name, segments in data.splits.items()
     }
     if "train" in splits:
         splits["train"] = ClipDataset(
-            data.splits["train"], decoder, config.data.clip_frames, config.data.window_frames
+            data.splits["train"],
+            decoder,
+            config.data.clip_frames,
+            config.data.window_frames,
+            mirror=config.data.mirror,
+            color_jitter=config.data.color_jitter,
+            cutout=config.data.cutout,
         )
     if request.mode not in ("train", "check"):
         splits.pop("train", None)

@@ -195,3 +195,25 @@ def test_metrics_add_up_over_any_cut_and_ignore_the_side_of_the_road(seed, modes
     errors = (trajectories[torch.arange(6), tensors[0].argmax(1)] - labels).numpy()
     assert whole["ade"][0] / 6 == pytest.approx(np.linalg.norm(errors, axis=-1).mean(), rel=1e-5)
     assert whole["lateral_error"][0] / 6 == pytest.approx(abs(errors[..., 1]).mean(), rel=1e-5)
+
+
+@pytest.mark.parametrize("degree", [1, 3, 12])
+def test_smooth_paths_are_the_bezier_curves_of_their_control_points(demo_root, degree):
+    model = build(demo_root, model__control_points=degree, data__anchors=9, data__anchor_power=2.0).model
+    raw = []
+    model.output.register_forward_hook(lambda layer, inputs, output: raw.append(output))
+    _, paths, _ = model(torch.randint(256, (2, 3, 16, 32, 3), dtype=torch.uint8), torch.zeros(2, 2, 6))
+    for index, share in enumerate(torch.linspace(0, 1, 9) ** 2):
+        points = F.pad(decode(raw[0], model.modes)[1], (0, 0, 1, 0))
+        for _ in range(degree):  # De Casteljau's construction.
+            points = points[..., :-1, :].lerp(points[..., 1:, :], share)
+        assert_close(paths[..., index, :], points[..., 0, :], atol=1e-4)
+
+
+def test_smooth_modes_start_where_free_ones_do(demo_root):
+    def start(degree):
+        model = build(demo_root, model__control_points=degree, data__anchors=9).model
+        nn.init.zeros_(model.output.weight)
+        return model(torch.zeros(2, 2, 16, 32, 3, dtype=torch.uint8), torch.zeros(2, 2, 6))[1]
+
+    assert_close(start(5), start(0), atol=0.02)

@@ -32,6 +32,13 @@ from tests.tasks.planning.harness import (
 )
 
 TEST = "Chunk_1/demo_001/0"
+ADDITIONS = {
+    "data__mirror": True,
+    "data__color_jitter": 0.4,
+    "data__cutout": 0.5,
+    "model__control_points": 3,
+    "model__mirror_average": True,
+}
 
 
 def read(path):
@@ -39,6 +46,8 @@ def read(path):
 
 
 def short_config(root, steps=7, **changes):
+    """With what `small` adds to the reference, which the shared tests of the demo do not reach."""
+    changes = ADDITIONS | changes
     return tiny_config(root, train__steps=steps, train__log_every=1, optim__schedule="constant", **changes)
 
 
@@ -210,3 +219,13 @@ def test_small_fits_the_kitti_clip(shared, tmp_path, layout, split, steps):
     root = shared / f"data/planning/kitti_{layout}_layout"
     config = tiny_config(root, "small", data__train=split, data__val=split, train__steps=steps)
     assert pipeline.train(config, tmp_path)["val"]["ade"] < 1
+
+
+@pytest.mark.slow
+@pytest.mark.realdata
+def test_small_follows_an_unseen_stretch_of_road(shared, tmp_path):
+    config = tiny_config(shared / "data/planning/udacity", "small", data__horizon_seconds=4.0)
+    config.data.camera.update(
+        focal_length=1076.0, center_x=164.0, center_y=100.0, height=1.3, view_height=2.3
+    )
+    assert pipeline.train(config, tmp_path)["val"]["lateral_error"] <= 0.62
