@@ -2,9 +2,10 @@
 
 import copy
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from pipeline.tasks.speech.features import FeatureStore
 from pipeline.tasks.speech.heads import Heads
 from pipeline.tasks.speech.loading import FREE_TASK
 from pipeline.tasks.speech.model import Salmonn
+from pipeline.tasks.speech.parts import RANDOM
 from pipeline.tasks.speech.prompts import free_prompt
 from pipeline.tasks.speech.whisper import Whisper
 
@@ -81,6 +83,19 @@ class Drafter:
         return self._heads.draft(task, question, [self._whisper.features(part) for part in parts])
 
 
+def usable_sources(settings: Any, whisper: Callable[[], Whisper]) -> tuple[list[str], list[str]]:
+    """Those of `config.model.drafts` that this Whisper can serve, and a note on any others."""
+    sources = list(settings.drafts)
+    if sources and settings.whisper == RANDOM:
+        return [], [f"No answer is drafted, since config.model.whisper={RANDOM} is not pretrained."]
+    # A hub model may only be out of reach for now, which must not change what a run is.
+    is_folder = Path(settings.whisper).expanduser().is_dir()
+    if TRANSCRIPT in sources and is_folder and (lack := whisper().lack()):
+        others = [source for source in sources if source != TRANSCRIPT]
+        return others, [f"No draft is Whisper's transcript, since {lack}."]
+    return sources, []
+
+
 def choose_plan(
     sources: Sequence[str], train: Sequence[Utterance], stored: Mapping[str, Any] | None
 ) -> DraftPlan | None:
@@ -89,7 +104,10 @@ def choose_plan(
         return DraftPlan.of(train, set(sources)) if sources else None
     plan = DraftPlan(**stored["drafts"]) if "drafts" in stored else None
     if set(trained := tuple(plan.sources if plan else ())) != set(sources):
-        raise InputError(f"This run was trained with config.model.drafts={trained}, and needs that value.")
+        raise InputError(
+            f"This run was trained with config.model.drafts={trained}. It needs that value, and a "
+            "config.model.whisper that is as complete as it was then."
+        )
     return plan
 
 

@@ -19,7 +19,6 @@ from pipeline.keys import (
 )
 from pipeline.tasks.speech.draft_plan import SOURCES
 from pipeline.tasks.speech.metrics import DECODED
-from pipeline.tasks.speech.parts import RANDOM
 from pipeline.tasks.speech.prompts import AUDIO_MARK, SLOT
 
 KEYS: Table = (
@@ -77,9 +76,6 @@ def check_config(config: Any) -> None:
         ),
         "config.model.freeze_audio_encoder=False needs config.compile=off: each clip has its own shape.": (
             model.audio_encoder and not model.freeze_audio_encoder and config.compile != "off"
-        ),
-        f"Drafts need a pretrained Whisper, not {RANDOM}. Name one, or set config.model.drafts='()'.": (
-            model.drafts and model.whisper == RANDOM
         ),
         f"config.monitor.metric={config.monitor.metric} needs config.monitor.decode=True.": (
             config.monitor.metric.rpartition("-")[2] in DECODED and not config.monitor.decode

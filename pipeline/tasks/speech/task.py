@@ -54,7 +54,8 @@ def build_task(config: Any, request: Request | None = None) -> Task:
     whisper = functools.cache(
         lambda: Whisper(settings.whisper, settings.language, request.device, folder, config.data.cache_gb)
     )
-    draft_plan = drafts.choose_plan(settings.drafts, data.splits.get("train", []), stored)
+    sources, left_out = drafts.usable_sources(settings, whisper)
+    draft_plan = drafts.choose_plan(sources, data.splits.get("train", []), stored)
     if draft_plan and request.mode != "check":  # Drafts also depend on Whisper's decoder.
         base_models["whisper"] = parts.identify(settings.whisper, whisper().model)
     if stored:
@@ -70,7 +71,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         *("sizes", tokenizer_identity(tokenizer), framing),
     )
     for name, split in splits.items():
-        _check_lengths(name, split, *measured[name], model, config, tally)
+        _check_lengths(name, split, *measured[name], model, config, tally, drafted=bool(draft_plan))
     sizes = {name: table for name, (table, _) in measured.items()}
     if draft_plan and trains:
         sizes["train"] = batches.sizes_with_drafts(sizes["train"], len(speller.draft("")))
@@ -126,7 +127,7 @@ def build_task(config: Any, request: Request | None = None) -> Task:
         },
         data_id=data.reading.derive(data.digest, "digest"),
         data_files=data.reading.data_files(lambda: [file for one in data.utterances() for file in one.files]),
-        notes=[*data.notes(), *tally.lines()],
+        notes=[*data.notes(), *tally.lines(), *left_out],
         pretrained=_pretrained(model, settings),
         label_axes={
             f"llm.{name}.weight": {0: "tokens"} for name in ("model.embed_tokens", "lm_head") if is_random
@@ -179,13 +180,15 @@ def _check_lengths(
     model: Salmonn,
     config: Any,
     tally: Tally,
+    *,
+    drafted: bool,
 ) -> None:
     """Counts cut answers, and refuses a row that the language model has no room for."""
     for index in np.flatnonzero(cut).tolist():
         limit = f"config.data.max_answer_tokens={config.data.max_answer_tokens}"
         tally.add(f"Answers of {name} cut to {limit}", split.utterances[index].id)
     needed = sizes[:, 2] + np.maximum(sizes[:, 1], 0 if name == "train" else config.predict.max_new_tokens)
-    needed += config.data.max_answer_tokens + _DRAFT_MARKS if config.model.drafts else 0
+    needed += config.data.max_answer_tokens + _DRAFT_MARKS if drafted else 0
     room = getattr(model.llm.config, "max_position_embeddings", None)
     if room and needed.max() > room:
         raise InputError(

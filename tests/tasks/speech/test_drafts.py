@@ -206,15 +206,24 @@ def test_check_estimates_a_step_without_fitting(setup, tmp_path, caplog, capsys,
     assert "1 in the first" in caplog.text + "".join(capsys.readouterr())
 
 
-def test_what_whisper_lacks_is_named_before_training(setup, tmp_path):
+def test_drafts_that_whisper_cannot_make_are_left_out_with_a_note(setup, tmp_path):
     root, settings = setup
-    mute = {"model__whisper": save_whisper(tmp_path)}
-    assert "Whisper alone is not scored" in build(root, **mute).notes[-1]
+    for whisper, sources, note in (
+        (save_whisper(tmp_path), ["classifier", "ctc"], "No draft is Whisper's transcript"),
+        ("tiny-random", None, "No answer is drafted"),
+    ):
+        changes = settings | {"model__whisper": whisper, "model__ctc_steps": 1}
+        task = build(root, **changes)
+        assert task.assets.get("drafts", {}).get("sources") == sources
+        assert "Whisper alone" not in task.baselines
+        assert any(line.startswith(note) for line in task.notes)
+        assert build(root, Request("eval", task.assets), **changes).assets == task.assets
+
+
+def test_an_unknown_source_or_language_is_named_before_training(setup):
     for changes, message in (
-        (mute, "Drafts need Whisper's transcript"),
-        ({"model__whisper": "tiny-random"}, "Drafts need a pretrained Whisper"),
         ({"model__language": "english"}, r"config\.model\.language='english' is not among"),
         ({"model__drafts": ("ctx",)}, r"config\.model\.drafts must be a list of any of ctc"),
     ):
         with pytest.raises(InputError, match=message):
-            build(root, Request("check"), **settings | changes)
+            build(setup[0], Request("check"), **setup[1] | changes)
