@@ -64,6 +64,8 @@ def serve(case: Case) -> None:
         raise SystemExit(f"{Path.cwd()} is not a checkout of purestep.")
     config = runpy.run_path(f"configs/{case.task}.py")["get_config"]("small")
     config.update_from_flattened_dict({"data.root": f"{DATA.value}/{case.root}", **case.settings})
+    if "drafts" in config.model:  # They have a cache of their own, which the first release lacks.
+        config.model.drafts = ()
     with tempfile.TemporaryDirectory() as config.data.cache_dir, torch.no_grad():
         task = importlib.import_module(f"pipeline.tasks.{case.task}").build_task(config)
         model, split = task.model.eval(), task.splits["val"]

@@ -51,6 +51,24 @@ _DIGITS = (
     ("data.train", "digits_train.json"),
     ("data.val", "digits_valid.json"),
     ("predict.max_new_tokens", "4"),  # After so few steps, the model does not know when to stop.
+    ("data.batch_size", "8"),
+    ("model.drafts", "()"),
+    ("monitor.whisper_alone", "false"),
+)
+HEAD_ALONE = (
+    ("data.mirror_features", "false"),
+    ("model.ensemble", "0"),
+    ("model.edge_geometry", "false"),
+    ("model.inverses", "false"),
+    ("model.appearance_gate", "false"),
+    ("model.rare_share", "0"),
+    ("model.logit_adjustment", "0.15"),
+)
+_RECEIPTS = (
+    ("data.deskew", "false"),
+    ("model.text_encoder", "none"),
+    ("model.neighbour_layers", "0"),
+    ("model.link_dim", "0"),
 )
 _WIDE = (
     ("data.num_workers", "0"),
@@ -58,18 +76,30 @@ _WIDE = (
     ("model.position_dropout", "0"),
     ("model.reference_init", "false"),
 )
-# At the usual rate, rounding alone takes even plain and fused AdamW 1% apart.
-_DRIVES = (("data.train", "split.txt"), ("data.val", "split.txt"), ("optim.lr", "1e-5"))
+_DRIVES = (
+    ("data.train", "split.txt"),
+    ("data.val", "split.txt"),
+    ("optim.lr", "1e-5"),  # At the usual rate, rounding alone takes even plain and fused AdamW 1% apart.
+    ("data.batch_size", "4"),
+    ("data.clip_frames", "24"),
+    ("data.window_frames", "8"),
+    ("data.mirror", "false"),
+    ("data.color_jitter", "0"),
+    ("data.cutout", "0"),
+    ("model.control_points", "0"),
+    ("model.mirror_average", "false"),
+)
+# The tasks' models go without what `small` adds for accuracy, so that figures compare between versions.
 MODELS = {
     "transformer": Model(f"{_USER}:transformer", "", 6000, 12, 300),
     "convnet": Model(f"{_USER}:convnet", "", 1500, 6, 100),
     "language_model": Model(f"{_USER}:language_model", "", 800, 4, 50),
-    "sgg": Model("sgg:small", "sgg/robot", 400, 2, 24, (("model.appearance_dropout", "0"),)),
-    "kie": Model("kie:small", "kie/sroie", 160, 2, 12),
+    "sgg": Model("sgg:small", "sgg/robot", 400, 2, 24, (*HEAD_ALONE, ("model.appearance_dropout", "0"))),
+    "kie": Model("kie:small", "kie/sroie", 160, 2, 12, _RECEIPTS),
     "speech": Model("speech:small", "speech", 20, 1, 3, _DIGITS),
     "planning": Model("planning:small", "planning/kitti_comma_layout", 200, 2, 12, _DRIVES),
     "grounding": Model("grounding:small", "grounding/bccd_voc", 40, 1, 6),
-    "narrow": Model("sgg:small", "sgg/vrd", 2000, 4, 100),
+    "narrow": Model("sgg:small", "sgg/vrd", 2000, 4, 100, HEAD_ALONE),
     "wide": Model("sgg:full", "sgg/vrd", 100, 1, 6, _WIDE),
 }
 

@@ -1,4 +1,4 @@
-"""Three whole scene graph runs with their presets' settings, in this checkout and in another.
+"""Three whole scene graph runs with the first release's settings, in this checkout and in another.
 
 python -m benchmarks.runs.against --data=DATA --checkout=PATH [--compile=on]
 """
@@ -11,7 +11,7 @@ from absl import app, flags
 
 from benchmarks import timing
 from benchmarks.runs.commands import Caches, Outcome, run_ours
-from benchmarks.workloads import ROOT
+from benchmarks.workloads import HEAD_ALONE, ROOT
 
 RUNS = {"demo": ("sgg", ""), "vrd": ("sgg:small", "sgg/vrd"), "robot": ("sgg:small", "sgg/robot")}
 
@@ -26,7 +26,8 @@ def measure(name: str, checkout: Path, folder: Path) -> Outcome:
     """The demo starts from an empty feature cache. Otherwise a first run fills the caches that it uses."""
     config, data = RUNS[name]
     overrides = [("data.root", str(Path(DATA.value).absolute() / data))] if data else []
-    overrides += [("compile", COMPILE.value)] if checkout == ROOT else []
+    if checkout == ROOT:
+        overrides += [("compile", COMPILE.value), *(HEAD_ALONE if data else ())]
     with tempfile.TemporaryDirectory() as empty:
         caches, first = (
             Caches(folder / "features" if data else Path(empty), folder / "compiler"),
