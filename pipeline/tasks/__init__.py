@@ -12,9 +12,9 @@ from pipeline.interop.converting import Converter
 from pipeline.keys import Table
 
 EXTRAS = {
-    "grounding": ("defusedxml", "tokenizers", "transformers"),
+    "grounding": ("defusedxml",),
     "planning": ("av",),
-    "speech": ("jiwer", "peft", "soundfile", "soxr", "tokenizers", "transformers"),
+    "speech": ("jiwer", "peft", "soundfile", "soxr"),
 }
 """The packages that each task's extra brings."""
 

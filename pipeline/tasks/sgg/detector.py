@@ -128,10 +128,8 @@ def _in_pixels(processor: Any, outputs: Any, image: Image) -> dict[str, Tensor]:
 def _load(
     name: str, size: int, wanted: Sequence[str], device: torch.device
 ) -> _FixedClasses | _OpenVocabulary:
-    try:
-        from transformers import AutoConfig
-    except ImportError:
-        raise InputError(f"config.{_KEY} needs transformers: pip install 'purestep[detector]'") from None
+    from transformers import AutoConfig
+
     if load_hugging_face(AutoConfig, name, _KEY).model_type in _OPEN_VOCABULARY:
         return _OpenVocabulary(name, wanted, device)
     return _FixedClasses(name, size, device)

@@ -1,6 +1,5 @@
 import math
 import shutil
-import sys
 from string import ascii_lowercase
 
 import numpy as np
@@ -8,6 +7,7 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+import transformers
 from PIL import Image
 from torchvision.ops import batched_nms, roi_align
 
@@ -248,7 +248,6 @@ def test_a_weights_file_that_would_run_code_is_refused(tmp_path):
 
 
 def test_a_hugging_face_detector_supplies_the_boxes_once(demo_root, tmp_path, monkeypatch):
-    transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
     config = transformers.YolosConfig(
@@ -272,7 +271,6 @@ def test_a_hugging_face_detector_supplies_the_boxes_once(demo_root, tmp_path, mo
 
 def save_owl(folder, family):
     """A tiny random model, whose tokenizer spells words letter by letter."""
-    transformers = pytest.importorskip("transformers")
     letters = [*ascii_lowercase, *(letter + "</w>" for letter in ascii_lowercase)]
     tokens = {token: place for place, token in enumerate(["!", *letters, "<|startoftext|>", "<|endoftext|>"])}
     tokenizer = transformers.CLIPTokenizer(vocab=tokens, merges=[], pad_token="!")
@@ -314,9 +312,3 @@ def test_an_open_vocabulary_detector_is_asked_for_the_classes(demo_root, tmp_pat
         np.testing.assert_allclose(scene.detections.boxes, found["boxes"][kept].clip(0, 127), atol=1e-3)
     with pytest.raises(InputError, match=r"24 tokens.*a very long name"):
         load(demo_root, data__class_map="a very long name for it:circle", **changes)
-
-
-def test_a_missing_extra_is_named(demo_root, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"purestep\[detector\]"):
-        load(demo_root, model__protocol="sgdet", model__detector="any")
