@@ -143,9 +143,10 @@ class ProgressBar:
 
     def report(self, step: int, row: Mapping[str, float]) -> None:
         arithmetic = f"{row['flops_per_second'] / 1e9:,.1f} GFLOP/s  " if "flops_per_second" in row else ""
+        examples = row["examples_per_second"]
+        speed = f"{examples:,.0f}" if examples >= 10 else f"{examples:.2g}"
         text = (
-            f"loss {number(row['loss'])}  lr {row['lr']:.2g}  {row['examples_per_second']:,.0f} ex/s  "
-            f"{arithmetic}"
+            f"loss {number(row['loss'])}  lr {row['lr']:.2g}  {speed} ex/s  {arithmetic}"
             f"ETA {duration(row['eta_seconds'])}  {row['peak_memory_mb']:,.0f} MB"
         )
         text += f"  {row['skipped_steps']:.0f} skipped" if row["skipped_steps"] else ""
