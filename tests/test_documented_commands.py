@@ -16,7 +16,9 @@ from tests.runs import ROOT, flags
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BRIEF = {"data.demo_size": 16, "train.steps": 2, "log.tensorboard": False}
 BRIEF_SEARCH = {"data.demo_size": 16, "tune.trials": 2, "tune.epochs": 1, "tune.epoch_examples": 16}
-ONLY_CHECKED = re.compile(r"model\.detector|tune\.engine=ray|data\.train=|init_from=\S+\.pth|torchrun|srun")
+ONLY_CHECKED = re.compile(
+    r"model\.detector|tune\.engine=ray|data\.train=|init_from=\S+\.pth|torchrun|srun|BOXES|UDACITY"
+)
 """These need a download, a launcher, real data or another project's checkpoint."""
 
 
@@ -89,7 +91,8 @@ def test_the_commands_fit_their_own_presets(page, monkeypatch):
     for line, arguments in commands_of(page):
         command = cli.parse([re.sub(r"^--data=.*", "--data=.", argument) for argument in arguments])
         # A command that opens a run does not say which task it is of.
-        config = config_files.load_config(command.config or ("sgg" if "SGG_RUN" in line else task_of(page)))
+        named = re.search(r"--workdir=([A-Z]+)_RUN", line)
+        config = config_files.load_config(command.config or (named[1].lower() if named else task_of(page)))
         config_files.apply_overrides(config, command.overrides)
         settings = importlib.import_module(f"pipeline.tasks.{config.task}.settings")
         settings.check_config(building.resolve(config))

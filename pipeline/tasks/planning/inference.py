@@ -80,7 +80,8 @@ def _one_mode(trajectories: np.ndarray) -> Plan:
 def predict_fn(clips: Sequence[Clip], plans: Sequence[Plan], *, seconds: np.ndarray) -> list[dict[str, Any]]:
     records = []
     for clip, plan in zip(clips, plans, strict=True):
-        probabilities = plan["logits"].double().softmax(-1).round(decimals=4).tolist()
+        # Rounding could tie two modes, and hide which of them is scored.
+        probabilities = plan["logits"].double().softmax(-1).tolist()
         trajectories = plan["trajectories"].double().round(decimals=3).tolist()
         frames = [
             {"frame": number, "probabilities": shares, "trajectories": modes}
