@@ -1,11 +1,15 @@
 """The task through the command line."""
 
 import json
+import re
 import shutil
+import subprocess
+import sys
 
 import pytest
 
 from pipeline import cli
+from tests.runs import ROOT
 
 
 def run(*arguments):
@@ -60,15 +64,19 @@ def test_check_names_a_damaged_image(demo_root, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "split", "least"), [("vrd", "test", (0.57, 0.13)), ("robot", "val", (0.78, 0.41))]
-)
-def test_small_beats_the_geometry_baselines(shared, tmp_path, name, split, least):
-    run(
-        "--config=sgg:small",
-        f"--config.data.root={shared / 'data/sgg' / name}",
-        f"--workdir={tmp_path / 'run'}",
-    )
-    metrics = results(tmp_path / "run")[split]
-    assert metrics["R@50"] >= least[0]
-    assert metrics["mR@50"] >= least[1]
+def test_small_beats_the_geometry_baseline_on_vrd(shared, tmp_path):
+    run("--config=sgg:small", f"--config.data.root={shared / 'data/sgg/vrd'}", f"--workdir={tmp_path}")
+    metrics = results(tmp_path)["test"]
+    assert metrics["R@50"] >= 0.57
+    assert metrics["mR@50"] >= 0.13
+
+
+@pytest.mark.slow
+def test_small_carries_over_to_unseen_groups_of_scenes(shared):
+    options = [f"--data={shared / 'data/sgg/robot'}", "--images=auto"]
+    command = [sys.executable, "-m", "benchmarks.sgg_groups", *options]
+    table = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    recall, mean_recall = map(float, re.findall(r"([\d.]+) / ([\d.]+)", table)[-1])
+    # The head alone, without images, scores 0.546 and 0.203.
+    assert recall >= 0.566
+    assert mean_recall >= 0.223
