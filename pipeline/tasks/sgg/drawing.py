@@ -18,6 +18,8 @@ _MOST_BOXES = 20
 _GRAPH_RADIUS = 0.39 * _SIDE
 _NODE_CLEARANCE = 26
 _BEND = 22
+_LABEL_PLACES = sorted(range(3, 18), key=lambda point: abs(point - 10))
+"""The points of a curve that may take its label, from the middle outwards."""
 
 Edge = tuple[int, int, str]
 
@@ -94,33 +96,38 @@ def _graph(nodes: Sequence[int], labels: Sequence[str], edges: Sequence[Edge], t
     for subject, target, text in edges:
         by_pair[subject, target].append(text)
 
-    curves = {
-        pair: _draw_arrow(draw, places[pair[0]], places[pair[1]], colour_of(pair[0])) for pair in by_pair
-    }
+    curves = {pair: _curve(places[pair[0]], places[pair[1]]) for pair in by_pair}
+    arrows = [(curve, colour_of(subject)) for (subject, target), curve in curves.items() if subject != target]
+    for curve, colour in arrows:
+        draw.line(curve.ravel().tolist(), fill=colour, width=2)
     taken = list(circle)
     for pair, texts in by_pair.items():
         # Each label goes where its arrow is farthest from the other labels, which are wider than high.
-        room = abs((curves[pair][:, None] - np.array(taken)) / (5, 1)).max(2).min(1)
-        taken.append(curves[pair][room.clip(max=24).argmax()])
+        choices = curves[pair][_LABEL_PLACES]
+        room = abs((choices[:, None] - np.array(taken)) / (5, 1)).max(2).min(1)
+        taken.append(choices[room.clip(max=24).argmax()])
         draw_tag(draw, tuple(taken[-1]), ", ".join(texts), "white", anchor="mm", ink=colour_of(pair[0]))
     for node, place in places.items():
         draw_tag(draw, tuple(place), labels[node], colour_of(node), anchor="mm")
+    for curve, colour in arrows:  # The heads come last, so that no label hides a relation's direction.
+        _draw_head(draw, curve, colour)
     draw_tag(draw, (8, 6), title, "white", ink="dimgray")
     return picture
 
 
-def _draw_arrow(draw: ImageDraw.ImageDraw, start: np.ndarray, end: np.ndarray, colour: Colour) -> np.ndarray:
-    """Draws an arrow, bent so that it misses the one going back. Returns places for its label, best first."""
+def _curve(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+    """[21, 2]: the points of an arrow, bent so that it misses the one going back."""
     length = np.linalg.norm(end - start)
     if length == 0:
-        return start[None] + (0, _NODE_CLEARANCE)
+        return np.tile(np.add(start, (0, _NODE_CLEARANCE)), (21, 1))
     along = (end - start) / length
-    across = np.array([along[1], -along[0]])
     clearance = min(_NODE_CLEARANCE / length, 0.3)
     t = np.linspace(clearance, 1 - clearance, 21)[:, None]
-    curve = start + t * (end - start) + 4 * t * (1 - t) * _BEND * across
-    draw.line(curve.ravel().tolist(), fill=colour, width=2)
+    return start + t * (end - start) + 4 * t * (1 - t) * _BEND * np.array([along[1], -along[0]])
+
+
+def _draw_head(draw: ImageDraw.ImageDraw, curve: np.ndarray, colour: Colour) -> None:
     back = (curve[-2] - curve[-1]) / np.linalg.norm(curve[-2] - curve[-1])
+    across = np.array([back[1], -back[0]])
     head = [curve[-1] - 2 * back, curve[-1] + 11 * back + 5 * across, curve[-1] + 11 * back - 5 * across]
     draw.polygon(np.ravel(head).tolist(), fill=colour)
-    return curve[sorted(range(3, 18), key=lambda i: abs(i - 10))]
