@@ -43,16 +43,24 @@ def _run(model: Planner, clip: Clip, mirror_axis: float | None) -> Plan:
 
 
 def average_plans(first: Plan, second: Plan) -> Plan:
-    """Modes are paired from left to right at each frame, and keep the numbers that they have in `first`.
+    """Merges each mode with a near one of the other plan. Modes keep the numbers that they have in `first`.
 
-    Pairing the most probable ones would turn a left turn and a right turn into straight on.
+    Pairing the most probable ones would turn a left turn and a right turn into straight on. An improbable
+    mode can be wild, so a mode counts by its probability, in the pairing and in the mean.
     """
-    own, other = (
-        torch.atan2(plan["trajectories"][:, :, -1, 1], plan["trajectories"][:, :, -1, 0]).argsort(stable=True)
-        for plan in (first, second)
-    )
-    partners = torch.arange(len(own))[:, None], other.gather(1, own.argsort())
-    return {name: (first[name] + second[name][partners]) / 2 for name in first}
+    from scipy.optimize import linear_sum_assignment  # It is slow to import.
+
+    own, other = first["logits"].log_softmax(1), second["logits"].log_softmax(1)
+    paths, other_paths = first["trajectories"], second["trajectories"]
+    distances = (paths[:, :, None] - other_paths[:, None]).norm(dim=-1).mean(-1)
+    costs = (distances * (own.exp()[:, :, None] + other.exp()[:, None])).nan_to_num()
+    modes = np.array([linear_sum_assignment(cost)[1] for cost in costs.detach()])
+    partners = torch.arange(len(modes))[:, None], torch.from_numpy(modes)
+    shares = (other[partners] - own).sigmoid()[..., None, None]
+    return {
+        "logits": own.logaddexp(other[partners]),
+        "trajectories": paths.lerp(other_paths[partners], shares),
+    }
 
 
 def mean_baseline(model: Planner, batch: Clips, *, mean: np.ndarray) -> list[Plan]:

@@ -142,12 +142,33 @@ def test_the_averaged_plan_of_a_mirrored_video_is_the_mirrored_plan(demo_root, t
         assert torch.allclose(mirrored, most_probable(task, clip), atol=1e-5) == average
 
 
-def test_averaging_keeps_a_left_and_a_right_turn_apart():
-    def plan(logits, sideways):
-        ends = torch.tensor([[10.0, y, 0.0] for y in sideways])
-        return {"logits": torch.tensor([logits]), "trajectories": ends[None, :, None]}
+def plan(probabilities, ends):
+    paths = torch.tensor([[forward, right, 0.0] for forward, right in ends])
+    return {"logits": torch.tensor([probabilities]).log(), "trajectories": paths[None, :, None]}
 
-    first, second = plan([0.0, 4.0, 2.0], [0.0, 6.0, -6.0]), plan([1.0, 0.0, 5.0], [1.0, 8.0, -4.0])
+
+def averaged(first, second):
+    result = inference.average_plans(first, second)
+    return result | {"logits": result["logits"].log_softmax(1)}
+
+
+def test_averaging_keeps_a_left_and_a_right_turn_apart():
+    first = plan([0.1, 0.6, 0.3], [(10, 0), (10, 6), (10, -6)])
+    second = plan([0.1, 0.2, 0.7], [(10, 1), (10, 8), (10, -4)])
     shuffled = {name: values[:, [2, 0, 1]] for name, values in second.items()}
     for other in (second, shuffled):
-        assert_close(inference.average_plans(first, other), plan([0.5, 2.0, 3.5], [0.5, 7.0, -5.0]))
+        assert_close(averaged(first, other), plan([0.1, 0.4, 0.5], [(10, 0.5), (10, 6.5), (10, -4.6)]))
+
+
+def test_wild_improbable_modes_do_not_move_the_averaged_path():
+    # The path on which both agree is the leftmost in one plan, and the middle one in the other.
+    first = plan([0.98, 0.01, 0.01], [(48, -2), (30, 1), (13, 13)])
+    second = plan([0.01, 0.98, 0.01], [(31, 3), (48, -1), (18, -11)])
+    result = averaged(first, second)
+    assert result["logits"][0, 0].exp() == pytest.approx(0.98)
+    assert result["trajectories"][0, 0, 0].tolist() == pytest.approx([48, -1.5, 0])
+
+
+def test_averaging_a_diverged_plan_gives_nan():
+    good = plan([0.5, 0.5], [(10, 0), (10, 6)])
+    assert averaged(good, plan([torch.nan] * 2, [(torch.nan, 0)] * 2))["trajectories"].isnan().all()
