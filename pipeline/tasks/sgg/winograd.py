@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 _OUTPUTS, _INPUTS = 4, 6  # The sides of a tile.
 _POINTS = (0, 1, -1, 0.5, -2)  # Where the polynomials are evaluated, besides infinity.
-_POINTWISE = (0, 0), (1, 1), (1, 1), _INPUTS**2  # Padding, stride, dilation and groups.
 _LEAST_CHANNELS = 128  # With fewer, transforming the tiles costs more than it saves.
 
 
 def suits(conv: nn.Conv2d) -> bool:
     shape = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.groups, conv.padding_mode
     wide = min(conv.in_channels, conv.out_channels) >= _LEAST_CHANNELS
-    plain = shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") and conv.weight.dtype == torch.float32
-    return wide and plain and torch.backends.mkldnn.is_available()
+    return (
+        wide and shape == ((3, 3), (1, 1), (1, 1), (1, 1), 1, "zeros") and conv.weight.dtype == torch.float32
+    )
 
 
 class WinogradConv:
@@ -34,27 +34,22 @@ class WinogradConv:
                 _evaluation(_OUTPUTS).T.contiguous(),
             )
         )
-        filters = (to_filter @ conv.weight.detach().reshape(-1, 9).T).view(-1, conv.in_channels, 1, 1)
-        # The 36 matrix products are one grouped convolution, whose weights oneDNN can lay out once. `bmm`
-        # would do so at every call, which takes longer than multiplying does.
-        self.filters = torch.ops.mkldnn._reorder_convolution_weight(filters, *_POINTWISE)
+        filters = to_filter @ conv.weight.detach().permute(2, 3, 1, 0).reshape(9, -1)
+        # They go to `bmm`. oneDNN's packed weights suit only some input sizes and thread counts, and for
+        # the others it repacks them at every call, which takes a hundred times as long as multiplying.
+        self.filters = filters.view(_INPUTS**2, conv.in_channels, conv.out_channels)
         self.bias = None if conv.bias is None else conv.bias.detach()
 
     def __call__(self, x: Tensor) -> Tensor:
         """[images, channels, height, width], and the same with the channels last in memory."""
-        images, _, height, width = x.shape
+        images, channels, height, width = x.shape
         below, right = -height % _OUTPUTS, -width % _OUTPUTS
         padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 1, 1 + right, 1, 1 + below))
-        tiles = padded.unfold(1, _INPUTS, _OUTPUTS).unfold(2, _INPUTS, _OUTPUTS).movedim(3, 5)
-        grid = tiles.shape[:3]
-        values = _on_each_tile(self.to_tile, tiles, grid).view(*grid, -1).permute(0, 3, 1, 2)
-        products = torch.ops.mkldnn._convolution_pointwise(
-            values, self.filters, None, *_POINTWISE, "none", [], ""
-        )
-        y = _on_each_tile(self.to_output, products.permute(0, 2, 3, 1), grid).view(
-            *grid, _OUTPUTS, _OUTPUTS, -1
-        )
-        y = y.transpose(2, 3).reshape(images, height + below, width + right, -1)[:, :height, :width]
+        tiles = padded.unfold(1, _INPUTS, _OUTPUTS).unfold(2, _INPUTS, _OUTPUTS)
+        values = self.to_tile @ tiles.movedim((4, 5), (0, 1)).reshape(_INPUTS**2, -1)
+        products = values.view(_INPUTS**2, -1, channels).bmm(self.filters)
+        y = (self.to_output @ products.flatten(1)).view(_OUTPUTS, _OUTPUTS, *tiles.shape[:3], -1)
+        y = y.movedim((0, 1), (2, 4)).reshape(images, height + below, width + right, -1)[:, :height, :width]
         return (y if self.bias is None else y.add_(self.bias)).contiguous().permute(0, 3, 1, 2)
 
 
@@ -62,8 +57,3 @@ def _evaluation(coefficients: int) -> Tensor:
     """float64 [6, coefficients]: from a polynomial's coefficients to its values at the points."""
     powers = torch.tensor(_POINTS, dtype=torch.float64)[:, None] ** torch.arange(coefficients)
     return torch.cat([powers, torch.eye(coefficients, dtype=torch.float64)[-1:]])
-
-
-def _on_each_tile(matrix: Tensor, tiles: Tensor, grid: torch.Size) -> Tensor:
-    """`matrix` [n, 36] times `tiles` [*grid, 36 x channels], as [tiles, n, channels]."""
-    return matrix.expand(grid.numel(), -1, -1).bmm(tiles.reshape(grid.numel(), _INPUTS**2, -1))

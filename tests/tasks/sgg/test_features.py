@@ -25,8 +25,6 @@ from pipeline.tasks.sgg.winograd import WinogradConv
 from tests.helpers import assert_close, assert_same
 from tests.tasks.sgg.harness import batch_of, build, examples_of, load, tiny_config
 
-HAS_ONEDNN = torch.backends.mkldnn.is_available()
-
 
 def test_hits_and_misses_give_the_same_bits_and_hits_decode_nothing(demo_root):
     task = build(demo_root)
@@ -141,7 +139,6 @@ def test_a_unions_vector_is_that_of_its_layers_in_their_plain_order(demo_root):
     assert_close(layers(batch)[1], layers.union_mlp(summed.relu().flatten(1)), atol=1e-6)
 
 
-@pytest.mark.skipif(not HAS_ONEDNN, reason="This build of torch has no oneDNN.")
 @pytest.mark.parametrize(("height", "width", "bias"), [(8, 12, False), (5, 7, True), (1, 2, True)])
 def test_winograds_convolution_equals_the_plain_one(height, width, bias):
     torch.manual_seed(0)
@@ -155,9 +152,7 @@ def test_the_backbones_copy_for_the_cpu_gives_its_maps_and_leaves_it_alone(name)
     before = {name: weight.stride() for name, weight in backbone.state_dict().items()}
     pixels = torch.randint(255, (50, 64, 3), dtype=torch.uint8)
     fast = for_cpu(backbone, pixels)
-    assert any(isinstance(layer.forward, WinogradConv) for layer in fast.modules()) == (
-        name == "resnet18" and HAS_ONEDNN
-    )
+    assert any(isinstance(layer.forward, WinogradConv) for layer in fast.modules()) == (name == "resnet18")
     torch.testing.assert_close(fast(pixels), backbone(pixels), atol=1e-4, rtol=2**-10)
     assert {name: weight.stride() for name, weight in backbone.state_dict().items()} == before
 
