@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 import threading
+import time
 import uuid
 from pathlib import Path
 
@@ -298,4 +299,25 @@ def test_a_slow_link_neither_holds_up_training_nor_loses_its_checkpoint(tmp_path
     train(tmp_path / "run", SETTINGS | {"checkpoint.mirror": folder}, on_evaluation=on_evaluation)
     assert left[:2] == [2, 4]
     assert RunDir(tmp_path / "run").steps() == [4, 12]
+    assert whole(folder) == ["12", "4", "frozen"]
+
+
+def test_a_checkpoint_that_is_overtaken_during_its_upload_leaves_the_mirror(tmp_path, folder, monkeypatch):
+    stuck, put, run = threading.Event(), Mirror.put, RunDir(tmp_path / "run")
+
+    def slowly(self, source, name):
+        if Path(name).is_relative_to("checkpoints/10"):
+            stuck.set()
+            for _ in range(600):
+                if 12 in run.steps():
+                    break
+                time.sleep(0.1)
+        put(self, source, name)
+
+    def on_evaluation(step, value):
+        assert step < 12 or stuck.wait(60)
+
+    monkeypatch.setattr(Mirror, "put", slowly)
+    train(run.path, SETTINGS | {"checkpoint.mirror": folder}, on_evaluation=on_evaluation)
+    assert run.steps() == [4, 12]
     assert whole(folder) == ["12", "4", "frozen"]

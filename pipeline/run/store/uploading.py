@@ -149,6 +149,7 @@ class _Copier:
             finally:
                 self.reading = None
             self._prune()
+        self._prune()  # The run may have removed a checkpoint that it had spared for its upload.
 
     def _claim(self) -> None:
         """Makes sure that this start is the one that mirror.json names, there and in the run directory."""
