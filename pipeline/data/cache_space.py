@@ -83,7 +83,8 @@ class CacheSpace:
     def _files(self) -> dict[Path, os.stat_result]:
         """The files of all stages. Those that a killed writer left long ago are removed on the way."""
         files = {}
-        for path in self._stage.parent.glob("*/*/*"):
+        # All are listed first, or an entry that another writer evicts could count beside its replacement.
+        for path in list(self._stage.parent.glob("*/*/*")):
             with contextlib.suppress(OSError):  # Another writer may rename or evict it meanwhile.
                 status = path.stat()
                 if path.suffix == atomic.SUFFIX and time.time() - status.st_mtime > _ABANDONED_AFTER_SECONDS:

@@ -2,6 +2,7 @@ import os
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import safetensors
@@ -163,6 +164,22 @@ def test_an_entry_evicted_as_it_is_opened_is_computed_without_a_warning(tmp_path
     monkeypatch.setattr(safetensors, "safe_open", lambda path, kind: path.unlink() or safe_open(path, kind))
     assert_features(cache.fetch("key", features))
     assert not caplog.text
+
+
+def test_a_scan_does_not_count_an_evicted_entry_beside_its_replacement(tmp_path, opened, monkeypatch):
+    left(tmp_path, "other", [f"{number:02d}" for number in range(10)], hours=1)
+    cache, rival, glob = opened("ours", 10), opened("ours", 10), Path.glob
+
+    def interrupted(self, pattern):
+        monkeypatch.undo()
+        yield from glob(self, "other/*/*")
+        visit(rival, "abcd")
+        yield from glob(self, "ours/*/*")
+
+    visit(cache, "x")
+    monkeypatch.setattr(Path, "glob", interrupted)
+    visit(cache, "y")
+    assert len(list(tmp_path.glob("features/other/*/*"))) == 4
 
 
 def test_racing_writers_evict_only_the_room_that_they_need(tmp_path, opened, caplog):
